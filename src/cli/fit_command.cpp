@@ -14,8 +14,7 @@ namespace {
 using measure::Sample;
 
 struct Sweep {
-  std::string card;
-  int sm_count = 0;
+  GpuInfo card;
   std::vector<io::ResultRow> rows;
 };
 
@@ -26,12 +25,16 @@ Sweep read_sweep(const std::vector<std::string>& paths) {
     const std::string card = printable(report.device["name"]);
     require(report.device["compute_capability"] == "9.0",
             "{} was measured on {}; only the Hopper kernels are fitted, so measure on an H100 or H200", path, card);
-    require(sweep.card.empty() || card == sweep.card, "{} was measured on {} and {} on {}; fit one card at a time",
-            paths.front(), sweep.card, path, card);
+    require(sweep.card.name.empty() || card == sweep.card.name,
+            "{} was measured on {} and {} on {}; fit one card at a time", paths.front(), sweep.card.name, path, card);
     require(std::ranges::count(report.results, io::Status::wrong, &io::ResultRow::status) == 0,
             "{} holds a wrong result; mend that kernel before it can become a default", path);
-    sweep.card = card;
-    sweep.sm_count = static_cast<int>(parse_number(path + ": device.sms", report.device["sms"], 1, 1024, true));
+    sweep.card.name = card;
+    sweep.card.sm_count = static_cast<int>(parse_number(path + ": device.sms", report.device["sms"], 1, 1024, true));
+    if (report.device.contains("memory_gbps")) {
+      sweep.card.memory_gbps =
+          static_cast<int>(parse_number(path + ": device.memory_gbps", report.device["memory_gbps"], 1, 100000, true));
+    }
     std::ranges::move(report.results, std::back_inserter(sweep.rows));
   }
   return sweep;
@@ -74,18 +77,18 @@ Exit run_fit(const FitOptions& options, Console& console) {
     require(!is_same_file(path, options.source_path), "{} holds the results; write to another file", path);
   }
   const Sweep sweep = read_sweep(options.json_paths);
-  const measure::Samples samples = measure::samples_of(sweep.rows, sweep.sm_count);
+  const measure::Samples samples = measure::samples_of(sweep.rows, sweep.card);
   require(!samples.fitted.empty() && !samples.left_out.empty(),
           "too few cases have a time for every candidate; measure with bench --suite broad --all-candidates");
   console.line(
-      text("{}: fitting {} cases, leaving out {}", sweep.card, samples.fitted.size(), samples.left_out.size()));
+      text("{}: fitting {} cases, leaving out {}", sweep.card.name, samples.fitted.size(), samples.left_out.size()));
   if (samples.incomplete > 0) {
     console.error(text("warning: {} cases lack the time of a candidate, and are not used", samples.incomplete));
   }
   const hopper::Heuristics refitted = measure::fit_heuristics(samples.fitted, hopper::shipped_heuristics());
   print_regrets(samples.left_out, refitted, console);
   if (!options.source_path.empty())
-    write_file_atomically(options.source_path, measure::source_of(refitted, sweep.card));
+    write_file_atomically(options.source_path, measure::source_of(refitted, sweep.card.name));
   return Exit::fine;
 }
 

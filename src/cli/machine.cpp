@@ -26,6 +26,7 @@ std::map<std::string, std::string> device_facts(Device device) {
   return {{"name", gpu.name},
           {"compute_capability", text("{}.{}", gpu.compute_capability / 10, gpu.compute_capability % 10)},
           {"sms", std::to_string(gpu.sm_count)},
+          {"memory_gbps", std::to_string(gpu.memory_gbps)},
           {"driver", driver_fact()},
           {"cublaslt", cublaslt_fact()}};
 }

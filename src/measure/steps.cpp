@@ -2,6 +2,7 @@
 
 #include "measure/reference.hpp"
 #include "measure/roofline.hpp"
+#include "measure/timer.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -34,7 +35,7 @@ std::vector<KernelSpec> measuring_kernels() {
   std::vector<KernelSpec> specs =
       kernels_of<Generate, PoisonRows, Compare, FindStrays, CompareQuantized, ReferenceEpilogue, PlaceAddend,
                  CompareGroupScales, ReferenceSwiglu, WidenByRounding, ReferenceCombine>();
-  specs.insert(specs.begin(), {reference_kernel(), read_kernel()});
+  specs.insert(specs.begin(), {reference_kernel(), read_kernel(), idle_kernel()});
   return specs;
 }
 

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <thread>
 
-#include "kernels/portable.cuh"
+#include "kernels/measure/idle.cuh"
+#include "measure/steps.hpp"
+#include "runtime/gpu.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -13,6 +15,23 @@ namespace {
 constexpr double kHeatingUs = 1.5e6;
 /// Keeps a rotation that takes no measurable time from being repeated without end.
 constexpr double kLeastRotationUs = 1;
+
+/// A Hopper card has two lasting states, which differ by up to 0.35 µs between the kernels of a graph. A burst of
+/// overlapping launches, like ours, tends to leave it in the faster one, and a burst of ordinary launches in the
+/// slower. Programs make the latter all the time, so everything is timed in that state.
+void settle_launch_latency(const Stream& stream) {
+  constexpr int kBursts = 24;
+  constexpr int kLaunches = 16;
+  if (stream.device().is_cpu()) return;
+  const Kernel idle = Kernel::load(stream.device(), idle_kernel());
+  for (int burst = 0; burst < kBursts; ++burst) {
+    for (int i = 0; i < kLaunches; ++i) {
+      idle.launch({.grid = {128, 1, 1}, .threads = kernels::Idle::kThreads, .overlaps = false}, kernels::Idle::Params{},
+                  burst % 2 == 0 ? nullptr : stream.handle());
+    }
+    synchronize(stream.device());
+  }
+}
 
 /// Microseconds per rotation.
 double time_window(const Stream& stream, const Rotation& rotation, int64_t repeats) {
@@ -45,8 +64,11 @@ struct Samples {
 
 }  // namespace
 
+KernelSpec idle_kernel() { return {"kernels/measure/idle.cuh", "Idle"}; }
+
 std::vector<Timing> time_in_turns(const Stream& stream, const std::vector<Rotation>& rotations, int calls,
                                   const Method& method, const PowerMeter* meter) {
+  settle_launch_latency(stream);
   std::vector<int64_t> repeats;
   repeats.reserve(rotations.size());
   for (const Rotation& rotation : rotations) repeats.push_back(calibrate(stream, rotation, calls, method));

@@ -9,6 +9,7 @@
 #include "measure/power.hpp"
 #include "measure/statistics.hpp"
 #include "measure/stream.hpp"
+#include "runtime/kernel.hpp"
 
 namespace matmill::measure {
 
@@ -21,6 +22,8 @@ struct Timing {
   Estimate us;  ///< per call
   std::optional<PowerSample> power;
 };
+
+KernelSpec idle_kernel();
 
 /// `calls` is the number in each rotation. `meter` may be null.
 std::vector<Timing> time_in_turns(const Stream& stream, const std::vector<Rotation>& rotations, int calls,

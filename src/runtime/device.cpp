@@ -23,6 +23,13 @@ int attribute_of(CUdevice handle, CUdevice_attribute attribute) {
   return value;
 }
 
+int memory_gbps_of(CUdevice handle) {
+  const std::int64_t clock_khz = attribute_of(handle, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  const std::int64_t bytes_per_clock = attribute_of(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 4;
+  const auto gbps = static_cast<int>(clock_khz * bytes_per_clock / 1'000'000);
+  return gbps > 0 ? gbps : kH100MemoryGbps;
+}
+
 GpuInfo query(CUdevice handle) {
   std::array<char, 256> name{};
   std::array<char, 32> bus_id{};
@@ -36,7 +43,8 @@ GpuInfo query(CUdevice handle) {
           .sm_count = attribute_of(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           .l2_bytes = attribute_of(handle, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
           .memory_bytes = static_cast<std::int64_t>(memory),
-          .pci_bus_id = bus_id.data()};
+          .pci_bus_id = bus_id.data(),
+          .memory_gbps = memory_gbps_of(handle)};
 }
 
 struct Machine {

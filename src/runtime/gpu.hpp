@@ -9,6 +9,8 @@
 
 namespace matmill {
 
+constexpr int kH100MemoryGbps = 3352;
+
 struct GpuInfo {
   std::string name;
   int compute_capability = 0;  ///< major * 10 + minor
@@ -16,6 +18,7 @@ struct GpuInfo {
   std::int64_t l2_bytes = 0;
   std::int64_t memory_bytes = 0;
   std::string pci_bus_id;
+  int memory_gbps = kH100MemoryGbps;  ///< the peak, from the clock and the width of the bus
 };
 
 /// 0 where the driver or a device is missing; never throws.

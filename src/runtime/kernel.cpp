@@ -89,38 +89,6 @@ void raise_limits(CUkernel kernel, Device device) {
   if (gpu_info(device).compute_capability >= kHopper) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
 }
 
-class LaunchConfig {
- public:
-  LaunchConfig(const LaunchShape& shape, void* stream) {
-    config_.gridDimX = shape.grid[0];
-    config_.gridDimY = shape.grid[1];
-    config_.gridDimZ = shape.grid[2];
-    config_.blockDimX = shape.threads;
-    config_.blockDimY = config_.blockDimZ = 1;
-    config_.sharedMemBytes = shape.shared_bytes;
-    config_.hStream = static_cast<CUstream>(stream);
-    config_.attrs = attributes_.data();
-  }
-  LaunchConfig(const LaunchConfig&) = delete;
-  LaunchConfig& operator=(const LaunchConfig&) = delete;
-
-  void use_clusters(unsigned blocks) { add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {blocks, 1, 1}; }
-  void overlap_previous_kernel() {
-    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
-  }
-  [[nodiscard]] const CUlaunchConfig* get() const { return &config_; }
-
- private:
-  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
-    CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];
-    attribute.id = id;
-    return attribute.value;
-  }
-
-  CUlaunchConfig config_ = {};
-  std::array<CUlaunchAttribute, 2> attributes_ = {};
-};
-
 }  // namespace
 
 Kernel Kernel::load(Device device, const KernelSpec& spec) {
@@ -148,12 +116,27 @@ Kernel Kernel::load(Device device, const KernelSpec& spec) {
 
 void Kernel::launch_with(const LaunchShape& shape, const void* params, void* stream) const {
   if (shape.grid[0] == 0 || shape.grid[1] == 0 || shape.grid[2] == 0) return;
-  LaunchConfig config(shape, stream);
-  if (shape.cluster > 1) config.use_clusters(shape.cluster);
-  if (loaded_->dependent_launch) config.overlap_previous_kernel();
+  std::array<CUlaunchAttribute, 2> attributes = {};
+  CUlaunchConfig config = {shape.grid[0],
+                           shape.grid[1],
+                           shape.grid[2],
+                           shape.threads,
+                           1,
+                           1,
+                           shape.shared_bytes,
+                           static_cast<CUstream>(stream),
+                           attributes.data(),
+                           0};
+  const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    attributes.at(config.numAttrs).id = id;
+    return attributes.at(config.numAttrs++).value;
+  };
+  if (shape.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {shape.cluster, 1, 1};
+  if (shape.overlaps && loaded_->dependent_launch)
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
   void* argument = const_cast<void*>(params);
   const CUresult result =
-      driver().cuLaunchKernelEx(config.get(), reinterpret_cast<CUfunction>(loaded_->handle), &argument, nullptr);
+      driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(loaded_->handle), &argument, nullptr);
   if (result == CUDA_SUCCESS) return;
   fail_driver_call(result,
                    text("launching {} (grid {}x{}x{}, {} threads, {} shared bytes, clusters of {})", loaded_->title,

@@ -33,6 +33,7 @@ struct LaunchShape {
   unsigned threads = 0;
   unsigned shared_bytes = 0;  ///< dynamic; the kernel's limit is raised on loading
   unsigned cluster = 1;       ///< blocks along x
+  bool overlaps = true;       ///< with the previous kernel's tail, on cards that can
 };
 
 /// A cheap handle to a loaded kernel, valid for the life of the process.
@@ -43,7 +44,7 @@ class Kernel {
   /// Takes the kernel from memory, else from disk, else compiles it. Thread-safe, and legal during graph capture.
   static Kernel load(Device device, const KernelSpec& spec);
 
-  /// Needs a DeviceScope. Uses programmatic dependent launch on cards that have it. An empty grid does nothing.
+  /// Needs a DeviceScope. An empty grid does nothing.
   template <class Params>
   void launch(const LaunchShape& shape, const Params& params, void* stream) const {
     launch_with(shape, &params, stream);

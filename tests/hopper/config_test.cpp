@@ -103,13 +103,14 @@ TEST(HopperConfigs, TiledSchedulesCoverEveryBoxOnce) {
       ASSERT_GE(config.layout().stages, 3);
       const kernels::TiledSchedule schedule = tiled_schedule(config, sizes);
       const int64_t boxes = ceil_div(sizes.m, kernels::kBoxTokens);
-      std::vector<int> visits(sizes.batches * ceil_div(sizes.n, 128 * config.shape.cluster) * boxes);
-      for (int number = 0; number < schedule.pieces; ++number) {
-        const kernels::ClusterTile piece = schedule.piece(number);
-        for (int box = 0; box < piece.boxes; ++box) {
-          ++visits.at((piece.batch * schedule.columns + piece.column) * boxes +
-                      piece.first_token / kernels::kBoxTokens + box);
-        }
+      const int64_t pairs = ceil_div(sizes.n, 128);
+      std::vector<int> visits(sizes.batches * pairs * boxes);
+      for (int block = 0; block < schedule.pieces * schedule.cluster(); ++block) {
+        const kernels::Piece piece = schedule.piece(block / schedule.cluster(), block % schedule.cluster());
+        ASSERT_EQ(piece.boxes, schedule.piece(block / schedule.cluster(), 0).boxes);
+        const int64_t first = piece.first_token / kernels::kBoxTokens;
+        for (int64_t box = first; piece.pair < pairs && box < std::min(first + piece.boxes, boxes); ++box)
+          ++visits.at((piece.batch * pairs + piece.pair) * boxes + box);
       }
       ASSERT_EQ(visits, std::vector<int>(visits.size(), 1));
     }

@@ -89,7 +89,7 @@ TEST(Fit, TheBroadSuiteSpansTheSizesAndFollowsItsSeed) {
 }
 
 TEST(Fit, JudgesTheChoiceThatTheLibraryMakes) {
-  const Samples samples = samples_of(planted_sweep({}).results, kCard.sm_count);
+  const Samples samples = samples_of(planted_sweep({}).results, kCard);
   ASSERT_EQ(samples.fitted.size() + samples.left_out.size(), broad({}).size());
   EXPECT_GE(samples.left_out.size(), 60U);
   for (const Sample& sample : samples.fitted) {
@@ -111,7 +111,7 @@ TEST(Fit, JudgesTheChoiceThatTheLibraryMakes) {
 }
 
 TEST(Fit, LearnsAPlantedCardOnWeightsItHasNotSeen) {
-  const Samples samples = samples_of(planted_sweep({Format::bf16, Format::int4}).results, kCard.sm_count);
+  const Samples samples = samples_of(planted_sweep({Format::bf16, Format::int4}).results, kCard);
   for (const Sample& unseen : samples.left_out) {
     for (const Sample& seen : samples.fitted)
       ASSERT_FALSE(seen.sizes.n == unseen.sizes.n && seen.sizes.k == unseen.sizes.k);

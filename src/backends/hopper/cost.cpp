@@ -1,5 +1,6 @@
 #include "backends/hopper/cost.hpp"
 
+#include <array>
 #include <cmath>
 #include <initializer_list>
 
@@ -22,23 +23,32 @@ int64_t blocks_of(const Sizes& sizes) { return ceil_div(sizes.k, sizes.operands.
 
 double memory_ns(const Sizes& sizes, const CostModel& model) {
   const int64_t slabs = ceil_div(sizes.n, kernels::kSlabRows) * blocks_of(sizes);
-  return real(sizes.batches) * real(slabs) * sizes.operands.slab_bytes() / model.memory_rate;
+  return real(sizes.batches) * real(slabs) * sizes.operands.slab_bytes() / (model.memory_share * sizes.memory_gbps);
 }
 
 bool promotes(const Operands& operands) { return bits_of(operands.x) == 8; }
 
-/// A cluster lies within one group of 16 or 18 SMs, so large clusters leave some unused.
-int usable_sms(int sm_count, int cluster) { return std::max(cluster <= 2 ? sm_count : sm_count * 10 / 11, 1); }
-
 }  // namespace
+
+int resident_clusters(int sm_count, int cluster, int blocks_per_sm) {
+  // A cluster lies within one of these groups of SMs, as the H100 and H200 have them.
+  constexpr std::array kGroups = {8, 16, 16, 16, 16, 16, 18, 18};
+  constexpr int kSms = 132;
+  int clusters = 0;
+  for (const int group : kGroups) clusters += group * blocks_per_sm / cluster;
+  return std::max(clusters * sm_count / kSms, 1);
+}
 
 double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostModel& model) {
   const kernels::StreamShape& shape = config.shape;
   const Operands& operands = shape.operands;
   const auto [x, y, z] = stream_launch(config, sizes).grid;
   const int64_t grid = int64_t{x} * y * z;
-  const int64_t per_sm = ceil_div(grid, usable_sms(sizes.sm_count, config.split));
   const bool shares_sm = config.shares_sm();
+  const int64_t tiles = grid / config.split;
+  int64_t per_sm = ceil_div(tiles, resident_clusters(sizes.sm_count, config.split, 1));
+  if (shares_sm && per_sm > 1)
+    per_sm = std::max<int64_t>(ceil_div(2 * tiles, resident_clusters(sizes.sm_count, config.split, 2)), 2);
   const double waves = real(ceil_div(per_sm, shares_sm ? 2 : 1));
   const int64_t stages = ceil_div(ceil_div(blocks_of(sizes), shape.depth), config.split);
   const double tokens = real(std::min<int64_t>(shape.tokens, sizes.m));
@@ -68,15 +78,16 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
 double expected_ns(const TiledConfig& config, const Sizes& sizes, const CostModel& model) {
   const Operands& operands = sizes.operands;
   const kernels::TiledSchedule schedule = tiled_schedule(config, sizes);
-  const int cluster = config.shape.cluster;
-  const int clusters = sizes.sm_count / cluster;
+  const int cluster = schedule.cluster();
+  const int clusters = schedule.clusters;
   const auto wave = [&](int boxes, int pieces) {
     const double tokens = boxes * kernels::kBoxTokens;
     const double token_bytes = tokens * kernels::kPanelBytes * operands.panels();
     const double weight_bytes = 2 * operands.slab_bytes();
     const double per_token = model.tiled_tensor * operands.panels() + (promotes(operands) ? model.tiled_promote : 0);
     const double block = combined(
-        {2 * (config.shape.flipped ? round_up(boxes, 2) : boxes) * kernels::kBoxTokens * per_token + model.tiled_block,
+        {2 * (config.shape.flipped() ? round_up(boxes, 2) : boxes) * kernels::kBoxTokens * per_token +
+             model.tiled_block,
          (weight_bytes + token_bytes) / model.sm_rate, pieces * (cluster * weight_bytes + token_bytes) / model.l2_rate,
          operands.weight_only() ? 2 * model.decode + model.slab_latency : 0},
         model);

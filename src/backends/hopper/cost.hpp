@@ -10,6 +10,9 @@
 
 namespace matmill::hopper {
 
+/// How many clusters of a size fit on the card at once. Large ones leave some SMs unused.
+int resident_clusters(int sm_count, int cluster, int blocks_per_sm);
+
 double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostModel& model);
 double expected_ns(const TiledConfig& config, const Sizes& sizes, const CostModel& model);
 

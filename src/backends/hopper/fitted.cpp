@@ -5,7 +5,7 @@ namespace matmill::hopper {
 
 const Heuristics& shipped_heuristics() {
   static constexpr CostModel kCosts = {
-      .memory_rate = 2950,
+      .memory_share = 0.88,
       .l2_rate = 11800,
       .sm_rate = 90.4,
       .latency = 322,

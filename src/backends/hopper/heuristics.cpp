@@ -5,8 +5,7 @@ namespace matmill::hopper {
 bool Crossover::favours_ours(const Sizes& sizes) const {
   const int64_t columns = sizes.n * sizes.batches;
   if (sizes.m <= (columns <= 32 * sizes.sm_count ? narrow_rows : wide_rows)) return true;
-  const bool ends_plainly = sizes.finish == kernels::Finish::direct && !sizes.has_bias;
-  return ends_plainly && sizes.m > 1024 && columns >= large_outputs / sizes.m;
+  return sizes.finish == kernels::Finish::direct && sizes.m > 1024 && columns >= large_outputs / sizes.m;
 }
 
 bool Heuristics::favour_ours(Format format, const Sizes& sizes) const {

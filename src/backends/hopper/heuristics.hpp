@@ -12,7 +12,7 @@ namespace matmill::hopper {
 
 /// Times are in nanoseconds, and rates in bytes per nanosecond.
 struct CostModel {
-  double memory_rate;
+  double memory_share;  ///< of the card's peak
   double l2_rate;
   double sm_rate;            ///< of one SM's fetches
   double latency;            ///< of a trip around the ring

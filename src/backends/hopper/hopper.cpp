@@ -36,7 +36,7 @@ std::vector<KernelSpec> default_kernels() {
   std::vector<KernelSpec> specs = {plan_kernel()};
   for (const kernels::Operands& operands : common_operands()) {
     for (const kernels::StreamShape& shape : default_stream_shapes(operands)) specs.push_back(stream_kernel(shape));
-    specs.push_back(tiled_kernel({.operands = operands, .flipped = operands.scales_token_blocks()}));
+    specs.push_back(tiled_kernel({operands}));
     specs.push_back(grouped_kernel({.operands = operands, .narrow_short_tiles = true}));
     specs.push_back(grouped_kernel({operands, kernels::Finish::swiglu, /*gathers=*/true}));
   }

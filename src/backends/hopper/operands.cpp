@@ -120,7 +120,7 @@ kernels::Finish finish_of(const Problem& problem) {
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
   return {operands_of(problem), finish_of(problem),  problem.x.rows, problem.w.rows,
-          problem.w.cols,       problem.out.batches, gpu.sm_count,   problem.bias.data != nullptr};
+          problem.w.cols,       problem.out.batches, gpu.sm_count,   gpu.memory_gbps};
 }
 
 std::vector<kernels::Operands> common_operands() {

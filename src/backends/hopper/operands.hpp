@@ -27,7 +27,7 @@ struct Sizes {
   int64_t k = 0;
   int64_t batches = 1;
   int sm_count = 0;
-  bool has_bias = false;
+  int memory_gbps = kH100MemoryGbps;
 };
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu);

@@ -15,6 +15,7 @@ class StreamProduct final : public Product {
 
   void launch(const Problem& problem, const Context& context) const override {
     Arena arena(context.workspace);
+    const bool reads_once = launch_.grid[1] == 1 && problem.w.batches == problem.out.batches;
     const kernels::StreamParams params = {
         .weights = weight_source(problem.w, stream_.reads_ahead),
         .tokens = tensor_map(prepare_x(problem, arena, context.stream), stream_.shape.tokens),
@@ -29,7 +30,7 @@ class StreamProduct final : public Product {
         .prefetch_stages = stream_.prefetch_stages,
         .constant_weights = problem.options.constant_weights,
         .releases_next = releases_next(problem),
-        .evict_first = launch_.grid[1] == 1 && problem.w.batches == problem.out.batches};
+        .eviction = reads_once ? kernels::Eviction::first : kernels::Eviction::normal};
     kernel_.get(problem.device).launch(launch_, params, context.stream);
   }
 

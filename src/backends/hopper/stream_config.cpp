@@ -1,6 +1,7 @@
 #include "backends/hopper/stream_config.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/hopper/cost.hpp"
 #include "backends/hopper/variations.hpp"
@@ -64,10 +65,25 @@ std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, in
   return config;
 }
 
+/// The powers of two, and any split between them that is the greatest to fit on the card in one wave.
+std::vector<int> splits_for(const StreamShape& shape, const Sizes& sizes) {
+  const auto fits = [&](int split, int per_sm) {
+    return per_sm <= shape.blocks_per_sm &&
+           tile_count(shape, sizes) <= resident_clusters(sizes.sm_count, split, per_sm);
+  };
+  const auto is_greatest = [&](int split, int per_sm) { return fits(split, per_sm) && !fits(split + 1, per_sm); };
+  std::vector<int> splits;
+  for (int split = 1; split <= 8; ++split) {
+    if (std::has_single_bit(static_cast<unsigned>(split)) || is_greatest(split, 1) || is_greatest(split, 2))
+      splits.push_back(split);
+  }
+  return splits;
+}
+
 std::vector<StreamConfig> configs_of(const std::vector<StreamShape>& shapes, const Sizes& sizes) {
   std::vector<StreamConfig> configs;
   for (const StreamShape& shape : shapes) {
-    for (const int split : {1, 2, 4, 8}) {  // clusters of 3 or 6 pack badly
+    for (const int split : splits_for(shape, sizes)) {
       const int64_t blocks = tile_count(shape, sizes) * split;
       if (split > 1 && blocks > 5 * sizes.sm_count) break;
       if (split < 8 && 2 * split <= total_stages(shape, sizes) && 3 * blocks < sizes.sm_count) continue;
@@ -96,7 +112,7 @@ std::vector<Arrangement> default_arrangements(const Operands& operands, int toke
   }
   if (tokens <= 32) return {{1, 1, 2}, {2, 1, 1}};
   if (tokens == 64) return {{1, 1, 2}, {1, 2, 2}, {2, 1, 1}};
-  return {{1, 1, 1}, {2, 1, 1}};
+  return {{1, 1, 1}, {2, 1, 1}, {2, 1, 2}};
 }
 
 std::vector<StreamShape> default_shapes(const Sizes& sizes, int tokens) {

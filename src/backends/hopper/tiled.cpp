@@ -1,8 +1,6 @@
 // Launching the tiled kernel.
 #include "backends/hopper/tiled.hpp"
 
-#include <algorithm>
-
 #include "backends/hopper/product.hpp"
 #include "core/problem.hpp"
 
@@ -19,37 +17,42 @@ class TiledProduct final : public Product {
  public:
   TiledProduct(const Problem& problem, const Sizes& sizes, const TiledConfig& config)
       : Product(problem, config.name(), tiled_kernel(config.shape)),
+        tiled_(config),
         schedule_(tiled_schedule(config, sizes)),
         layout_(config.layout()),
-        stores_boxes_(config.shape.finish == kernels::Finish::direct) {
-    const int cluster = config.shape.cluster;
-    launch_ = {{static_cast<unsigned>(std::min(sizes.sm_count / cluster, schedule_.pieces) * cluster), 1, 1},
-               kernels::kTiledThreads,
-               static_cast<unsigned>(layout_.bytes),
-               static_cast<unsigned>(cluster)};
-  }
+        launch_({{static_cast<unsigned>(schedule_.clusters * schedule_.cluster()), 1, 1},
+                 kernels::kTiledThreads,
+                 static_cast<unsigned>(layout_.bytes),
+                 static_cast<unsigned>(schedule_.cluster())}) {}
 
   void launch(const Problem& problem, const Context& context) const override {
     Arena arena(context.workspace);
     const kernels::TiledParams params = {
         .weights = weight_source(problem.w),
         .tokens = tensor_map(prepare_x(problem, arena, context.stream), kernels::kBoxTokens),
-        .out = stores_boxes_ ? tensor_map(problem.out, kernels::kBoxTokens) : kernels::TensorMap{},
+        .out = output_map(problem.out),
         .token_scales = block_scales(problem.x),
         .epilogue = epilogue_of(problem),
         .layout = layout_,
         .schedule = schedule_,
+        .m = static_cast<int32_t>(problem.x.rows),
         .x_batches = static_cast<int32_t>(problem.x.batches),
         .w_batches = static_cast<int32_t>(problem.w.batches),
+        .eviction = tiled_.streams_weights ? kernels::Eviction::first : kernels::Eviction::normal,
         .scales_in_fours = lie_in_fours(problem.x),
         .releases_next = releases_next(problem)};
     kernel_.get(problem.device).launch(launch_, params, context.stream);
   }
 
  private:
+  [[nodiscard]] kernels::TensorMap output_map(const Tensor& out) const {
+    if (tiled_.shape.finish != kernels::Finish::direct) return {};
+    return tensor_map(out, tiled_.shape.flipped() ? kernels::kWarpTokens : kernels::kBoxTokens);
+  }
+
+  TiledConfig tiled_;
   kernels::TiledSchedule schedule_;
   kernels::TiledLayout layout_;
-  bool stores_boxes_;
   LaunchShape launch_;
 };
 

@@ -10,9 +10,11 @@
 namespace matmill::hopper {
 
 struct TiledConfig {
-  kernels::TiledShape shape;
-  int boxes = 4;  ///< of tokens, per tile
-  int band = 8;
+  kernels::TiledShape shape = {};
+  int boxes = kernels::kMostBoxes;  ///< of tokens, per tile
+  kernels::Sharing sharing = kernels::Sharing::tokens;
+  int band = 1;
+  bool streams_weights = false;  ///< L2 evicts them first
 
   [[nodiscard]] kernels::TiledLayout layout() const { return tiled_layout(shape, boxes); }
   [[nodiscard]] std::string name() const;

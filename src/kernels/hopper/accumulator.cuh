@@ -65,19 +65,6 @@ struct Accumulator {
     }
   }
 
-  /// add() with the usual roles: 64 tokens are wgmma's rows and kTokens weights its columns, so a thread needs only two
-  /// block scales, which are premultiplied and to which slab.token_scales points. In the sums, tokens and weight rows
-  /// change places.
-  MATMILL_DEVICE void add_flipped(const Slab& slab, int part) {
-    const float scales[2] = {shared_at<float>(slab.token_scales), shared_at<float>(slab.token_scales + 8)};
-    multiply<kOperands.x, kOperands.w>(block_, {slab.tokens, slab.weights, 0, 0}, never(slab));
-    wgmma_wait<0>();
-    pin(block_);
-    MATMILL_UNROLL
-    for (int i = 0; i < 4 * kFragments; ++i) parts[part][i] = __fmaf_rn(block_[i], scales[i / 2 % 2], parts[part][i]);
-    pin(parts[part]);
-  }
-
   MATMILL_DEVICE void settle() {
     if constexpr (!kPromotes) {
       wgmma_wait<0>();
@@ -88,8 +75,6 @@ struct Accumulator {
 
  private:
   static constexpr bool kPromotes = bits_of(kOperands.x) == 8;
-  static constexpr int kStepsPerPanel = 4;
-  static constexpr int kStepBytes = kPanelBytes / kStepsPerPanel;
   static constexpr int kTransposedStepBytes = kBoxBytes / kStepsPerPanel;
 
   Sums block_ = {};  ///< FP8 only
@@ -98,14 +83,13 @@ struct Accumulator {
   /// before this one has been added, and spill.
   static MATMILL_DEVICE bool never(const Slab& slab) { return slab.weights == 0; }
 
-  template <DType kA = kOperands.w, DType kB = kOperands.x>
   static MATMILL_DEVICE void multiply(Sums& target, const Slab& slab, bool keep) {
     const uint64_t weights = panel_descriptor(slab.weights);
     const uint64_t tokens = panel_descriptor(slab.tokens);
     wgmma_begin();
     MATMILL_UNROLL
     for (int step = 0; step < kStepsPerPanel; ++step) {
-      Wgmma<kTokens, kA, kB>::template from_shared<kOperands.w_transposed, kOperands.x_transposed>(
+      Wgmma<kTokens, kOperands.w, kOperands.x>::template from_shared<kOperands.w_transposed, kOperands.x_transposed>(
           target, moved(weights, step * (kOperands.w_transposed ? kTransposedStepBytes : kStepBytes)),
           moved(tokens, step * (kOperands.x_transposed ? kTransposedStepBytes : kStepBytes)), keep || step > 0);
     }

@@ -11,6 +11,10 @@ MATMILL_DEVICE int readable_column(const Epilogue& epilogue, int warp_column, in
   return lesser(warp_column + lane_index() / 4 + 8 * which, epilogue.columns - 1);
 }
 
+MATMILL_DEVICE float read_row_scale(const View& scales, int batch, int row) {
+  return static_cast<const float*>(scales.data)[element_offset(scales, batch, row, 0)];
+}
+
 /// The scales of a finished sum. Building this before the main loop hides the loads' latency.
 template <Operands kOperands, int kTokens>
 class ResultScales {
@@ -21,12 +25,12 @@ class ResultScales {
     if constexpr (kOperands.scales_result()) {
       MATMILL_UNROLL
       for (int i = 0; i < 2; ++i)
-        column_[i] = read(epilogue.column_scale, w_batch, readable_column(epilogue, warp_column, i));
+        column_[i] = read_row_scale(epilogue.column_scale, w_batch, readable_column(epilogue, warp_column, i));
       MATMILL_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
         token_[i] = 1;
         if (epilogue.token_scale.data)
-          token_[i] = read(epilogue.token_scale, x_batch, row_of(i * kWarpSize + lane_index()));
+          token_[i] = read_row_scale(epilogue.token_scale, x_batch, row_of(i * kWarpSize + lane_index()));
       }
     }
   }
@@ -47,13 +51,23 @@ class ResultScales {
  private:
   static constexpr int kPerLane = ceil_div(kTokens, kWarpSize);
 
-  static MATMILL_DEVICE float read(const View& scales, int batch, int row) {
-    return static_cast<const float*>(scales.data)[element_offset(scales, batch, row, 0)];
-  }
-
   float column_[2];
   float token_[kPerLane];
 };
+
+/// Reads the bias of every `step`th column. One past the last reads as the last.
+template <int kCount>
+MATMILL_DEVICE void read_bias(float (&values)[kCount], const Epilogue& epilogue, int batch, int column, int step) {
+  const View& bias = epilogue.bias;
+  const auto read = [&](DType type) {
+    MATMILL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] =
+          load_float(bias.data, type, element_offset(bias, batch, 0, lesser(column + i * step, epilogue.columns - 1)));
+    }
+  };
+  bias.type == DType::f32 ? read(DType::f32) : bias.type == DType::bf16 ? read(DType::bf16) : read(DType::f16);
+}
 
 /// The bias of a thread's two columns.
 class Bias {
@@ -61,14 +75,7 @@ class Bias {
   Bias() = default;
 
   MATMILL_DEVICE Bias(const Epilogue& epilogue, int batch, int warp_column) {
-    const View& bias = epilogue.bias;
-    MATMILL_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int64_t offset = element_offset(bias, batch, 0, readable_column(epilogue, warp_column, i));
-      column_[i] = bias.type == DType::f32    ? load_float(bias.data, DType::f32, offset)
-                   : bias.type == DType::bf16 ? load_float(bias.data, DType::bf16, offset)
-                                              : load_float(bias.data, DType::f16, offset);
-    }
+    read_bias(column_, epilogue, batch, warp_column + lane_index() / 4, 8);
   }
 
   template <int kCount>
@@ -105,12 +112,15 @@ struct OutputTile {
            column;
   }
 
-  /// Stores a warp's fragment of 8 tokens by 16 columns, transposed so that four lanes write one token's 32 bytes.
+  /// Stores a warp's fragment of 8 tokens by 16 columns, so that four lanes write one token's 32 bytes. In a flipped
+  /// fragment, those four already hold that token.
+  template <bool kFlipped = false>
   MATMILL_DEVICE void store_fragment(const float* sums, int fragment_token, int first_column) const {
     const int lane = lane_index();
     const bool odd = lane % 2 != 0;
-    const uint32_t left = transpose_8x8(round_pair(epilogue.out.type, sums[0], sums[1]));
-    const uint32_t right = transpose_8x8(round_pair(epilogue.out.type, sums[2], sums[3]));
+    const auto by_token = [](uint32_t pair) { return kFlipped ? pair : transpose_8x8(pair); };
+    const uint32_t left = by_token(round_pair(epilogue.out.type, sums[0], sums[1]));
+    const uint32_t right = by_token(round_pair(epilogue.out.type, sums[2], sums[3]));
     const uint32_t other = shuffle_xor_bits(odd ? left : right, 1);
     const int token = fragment_token + lane / 4;
     const int column = first_column + lane % 2 * 8 + lane / 2 % 2 * 4;

@@ -22,7 +22,7 @@ class Grouped {
     if (!kShape.gathers && warp_index() == 1 && lane_index() < kTileHeights) prefetch_map(params.tokens[lane_index()]);
     if (thread_index() == 0) {
       Tile::item_wanted().init(1);
-      WeightLoader<kOperands>{params.weights, Eviction::normal}.prepare();
+      prefetch_weight_map<kOperands>(params.weights);
     }
     publish_barriers();
     sync_block();

@@ -51,13 +51,16 @@ class GroupedFetch {
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
       const Tile geometry(p, item.expert, tile_height(item));
-      const WeightLoader<kOperands> loader = {p.weights,
-                                              p.evict_first && !item.tall ? Eviction::first : Eviction::normal};
+      const Eviction eviction = p.evict_first && !item.tall ? Eviction::first : Eviction::normal;
       const TensorMap& tokens = p.tokens[tile_kind(item)];
       const int panels = kShape.gathers ? 0 : (geometry.narrow ? 2 : 1) * Tile::kPanels;
       const int panel_bytes = geometry.height * kPanelBytes;
       int until_next = greater(item.tiles * geometry.stages() - kLookahead, 0);
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
+        const auto row = [&](int i) {
+          return SlabRow<kOperands>(p.weights, item.expert, geometry.row_block(tile, i / 2, i % 2), eviction);
+        };
+        const SlabRow<kOperands> rows[4] = {row(0), row(1), row(2), row(3)};
         MATMILL_ROLLED
         for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
           if (until_next-- == 0 && lane_index() == 0) Tile::item_wanted().arrive();
@@ -66,8 +69,7 @@ class GroupedFetch {
           full.arrive_expecting(kWeightBytes + panels * panel_bytes);
           MATMILL_UNROLL
           for (int i = 0; i < 4; ++i) {
-            loader.fetch(geometry.slab(stages.slot(), i / 2, i % 2).weights,
-                         geometry.slab_index(tile, stage, i / 2, i % 2), full);
+            rows[i].fetch(geometry.slab(stages.slot(), i / 2, i % 2).weights, geometry.block(stage, i % 2), full);
           }
           MATMILL_UNROLL
           for (int panel = 0; panel < 2 * Tile::kPanels; ++panel) {
@@ -81,8 +83,7 @@ class GroupedFetch {
     });
   }
 
-  /// Block scales and gathered tokens. Addresses are worked out once per item: a lone warp runs only about one
-  /// instruction in five cycles.
+  /// Block scales and gathered tokens. As in SlabRow, addresses are worked out once per item.
   static MATMILL_DEVICE void fetch_rows(const GroupedParams& p) {
     const int thread = thread_index() % kRowThreads;
     Ring stages = Tile::stage_ring();
@@ -94,8 +95,8 @@ class GroupedFetch {
       const ScaleRow token_scales[2] = {{p.token_scales, item.expert, x_rows[thread]},
                                         {p.token_scales, item.expert, x_rows[second]}};
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
-        const ScaleRow weight_scales = WeightLoader<kOperands>{p.weights, Eviction::normal}.scales_of(
-            geometry.slab_index(tile, 0, thread / 2 % 2, thread % 2));
+        const ScaleRow weight_scales =
+            slab_scales(p.weights, item.expert, geometry.row_block(tile, thread / 2 % 2, thread % 2));
         MATMILL_ROLLED
         for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
           const auto block = [&](int half) { return lesser(geometry.block(stage, half), p.weights.blocks - 1); };

@@ -41,10 +41,6 @@ struct GroupedTile {
     return 2 * (narrow ? tile : 2 * tile + half) + warpgroup;
   }
 
-  [[nodiscard]] MATMILL_DEVICE SlabIndex slab_index(int tile, int stage, int warpgroup, int half) const {
-    return {expert, row_block(tile, warpgroup, half), block(stage, half)};
-  }
-
   [[nodiscard]] MATMILL_DEVICE Slab slab(int slot, int warpgroup, int half) const {
     constexpr int kSlabBytes = kShape.operands.slab_bytes();
     constexpr int kTokenBytes = kShape.token_bytes();

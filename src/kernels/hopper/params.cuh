@@ -64,6 +64,9 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
+/// L2's policies, as the copy engine takes them.
+enum class Eviction : uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
+
 struct WeightSource {
   TensorMap map;         ///< [batch, row, byte], in boxes of one slab; unused for packed weights
   const uint8_t* slabs;  ///< packed weights

@@ -84,8 +84,6 @@ MATMILL_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.sh
 
 // ---- Copies into shared memory
 
-enum class Eviction : uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
-
 MATMILL_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 struct BoxOrigin {
@@ -142,6 +140,10 @@ MATMILL_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "m
 
 // ---- Clusters
 
+MATMILL_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
+MATMILL_DEVICE int cluster_index() { return static_cast<int>(__clusterIdx().x); }
+MATMILL_DEVICE int cluster_count() { return static_cast<int>(__clusterGridDimInClusters().x); }
+
 MATMILL_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 MATMILL_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
@@ -164,11 +166,21 @@ MATMILL_DEVICE void arrive_in_block(int rank, Barrier barrier) {
 }
 
 /// copy_box() into both blocks of a pair, each of whose barriers counts the bytes.
-MATMILL_DEVICE void copy_box_to_pair(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier done) {
+MATMILL_DEVICE void copy_box_to_pair(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier done,
+                                     Eviction eviction) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(done.address), "h"(uint16_t{0b11})
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(done.address), "h"(uint16_t{0b11}),
+      "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+MATMILL_DEVICE void copy_bulk_to_pair(SharedAddress to, const void* from, int bytes, Barrier done, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address), "h"(uint16_t{0b11}), "l"(static_cast<uint64_t>(eviction))
       : "memory");
 }
 
@@ -189,6 +201,10 @@ MATMILL_DEVICE void wait_for_stores() {
 }
 
 // ---- Tensor cores
+
+/// A wgmma multiplies one step of a panel.
+constexpr int kStepsPerPanel = 4;
+constexpr int kStepBytes = kPanelBytes / kStepsPerPanel;
 
 /// Describes rows of 128 bytes in the 128-byte swizzle, 1024 bytes to each 8 rows. Where the rows run along m or n
 /// rather than k, the next 64 elements of a row lie one box further on.

@@ -38,10 +38,10 @@ class Ring {
     if (lane_index() == 0) empty(slot_).arrive();
   }
 
-  /// release(), for a slot that both blocks of a pair fill.
-  MATMILL_DEVICE void release_to_pair() const {
+  /// release(), for a slot that all blocks of a cluster fill.
+  MATMILL_DEVICE void release_to_cluster(int blocks) const {
     sync_warp();
-    if (lane_index() < 2) arrive_in_block(lane_index(), empty(slot_));
+    if (lane_index() < blocks) arrive_in_block(lane_index(), empty(slot_));
   }
 
   /// `step` must divide the number of slots, or a waiter could mistake a slot's previous phase for its own.

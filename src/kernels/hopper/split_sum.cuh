@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/hopper/flipped.cuh"
 #include "kernels/hopper/rows.cuh"
 #include "kernels/hopper/stream_params.cuh"
 
@@ -28,6 +29,22 @@ struct SplitSum {
     arrived.init(1);
     const int owned = ceil_div(shares() - rank, split) * kFragmentsPerShare;
     arrived.arrive_expecting(owned * (parts() - kShape.k_groups) * kFragmentBytes);
+  }
+
+  /// What a warp's i'th fragment is: the tile's `token`th to `token + 7`th tokens, by its `step`th 16 columns.
+  struct Fragment {
+    float sums[4];
+    int token;
+    int step;
+  };
+
+  static MATMILL_DEVICE Fragment fragment_of(const float (&sums)[kShape.tokens / 2], int row_warp, int i) {
+    if constexpr (kShape.flipped()) {
+      const float* const eight = sums + i / 2 * 8 + i % 2 * 2;
+      return {{eight[0], eight[1], eight[4], eight[5]}, row_warp * 16 + i % 2 * 8, i / 2};
+    } else {
+      return {{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, 8 * i, row_warp};
+    }
   }
 
   /// For all consumer warps, after the cluster's barrier.
@@ -60,7 +77,8 @@ struct SplitSum {
         for (int i = 0; i < 4; ++i) total.sums[i] += next.sums[i];
       }
       const int fragment = slot * split + rank;
-      output.store_fragment(total.sums, fragment / kRowWarps * 8, first_column + fragment % kRowWarps * 16);
+      output.store_fragment<kShape.flipped()>(total.sums, fragment / kRowWarps * 8,
+                                              first_column + fragment % kRowWarps * 16);
     }
   }
 
@@ -92,12 +110,13 @@ struct SplitSum {
     const int reciprocal = static_cast<int>(__fdividef(65536, split)) + 2;  // divides exactly below 2^8
     MATMILL_UNROLL
     for (int i = 0; i < kShape.tokens / 8; ++i) {
-      if (8 * i >= tokens) break;
-      const int share = kDirect ? i * kRowWarps + row_warp : i;
+      const Fragment fragment = fragment_of(sums, row_warp, i);
+      if (fragment.token >= tokens) continue;
+      const int share = kDirect ? fragment.token / 8 * kRowWarps + fragment.step : i;
       const int round = share * reciprocal >> 16;
       const int owner = share - round * split;
       const int slot = kDirect ? round : round * kRowWarps + row_warp;
-      const Part mine = {{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}};
+      const Part mine = {{fragment.sums[0], fragment.sums[1], fragment.sums[2], fragment.sums[3]}};
       if (owner == rank) {
         shared_at<Part>(place(slot, part)) = mine;
       } else {

@@ -69,15 +69,10 @@ class Stream {
     return {shared_ + p_.layout.inbox, {shared_ + kMaxStreamStages * Ring::kBytesPerSlot}, p_.split, rank_, tokens_};
   }
 
-  [[nodiscard]] MATMILL_DEVICE WeightLoader<kOperands> loader() const {
-    return {p_.weights, p_.evict_first ? Eviction::first : Eviction::normal};
-  }
-
   [[nodiscard]] MATMILL_DEVICE int first_block(int stage) const { return (first_stage_ + stage) * kShape.depth; }
 
-  [[nodiscard]] MATMILL_DEVICE SlabIndex slab_index(int block, int row_group) const {
-    return {w_batch_, kShape.row_groups == 1 ? tile_ : paired_row_block<kShape.finish>(p_.weights, tile_, row_group),
-            block};
+  [[nodiscard]] MATMILL_DEVICE int row_block(int row_group) const {
+    return kShape.row_groups == 1 ? tile_ : paired_row_block<kShape.finish>(p_.weights, tile_, row_group);
   }
 
   [[nodiscard]] MATMILL_DEVICE Slab slab(int slot, int level, int row_group) const {
@@ -96,7 +91,7 @@ class Stream {
     ring().init(kArrivals, kRowWarps);
     if (thread_index() == 2 * kWarpSize && p_.split > 1) split_sum().init();
     if (thread_index() == kConsumerWarps * kWarpSize) {
-      loader().prepare();
+      prefetch_weight_map<kOperands>(p_.weights);
       prefetch_map(p_.tokens);
     }
     publish_barriers();
@@ -111,12 +106,14 @@ class Stream {
     constexpr int kSlabs = kShape.depth * kShape.row_groups;
     constexpr int kPanels = kOperands.panels();
     constexpr int kBytes = kShape.weight_stage_bytes() + kShape.token_stage_bytes();
-    const auto fetch_weights = [this](int slot, int block, Barrier full) {
+    const SlabRow<kOperands> rows[2] = {{p_.weights, w_batch_, row_block(0), p_.eviction},
+                                        {p_.weights, w_batch_, row_block(1), p_.eviction}};
+    const auto fetch_weights = [&](int slot, int block, Barrier full) {
       full.arrive_expecting(kBytes);
       MATMILL_UNROLL
       for (int i = 0; i < kSlabs; ++i) {
-        loader().fetch(slab(slot, i % kShape.depth, i / kShape.depth).weights,
-                       slab_index(block + i % kShape.depth, i / kShape.depth), full);
+        rows[i / kShape.depth].fetch(slab(slot, i % kShape.depth, i / kShape.depth).weights, block + i % kShape.depth,
+                                     full);
       }
     };
     const auto fetch_tokens = [this](int slot, int block, Barrier full) {
@@ -135,8 +132,7 @@ class Stream {
       MATMILL_ROLLED
       for (int stage = 0; stage < lesser(p_.prefetch_stages, stage_count_); ++stage) {
         MATMILL_UNROLL
-        for (int i = 0; i < kSlabs; ++i)
-          loader().prefetch_to_l2(slab_index(first_block(stage) + i % kShape.depth, i / kShape.depth));
+        for (int i = 0; i < kSlabs; ++i) rows[i / kShape.depth].prefetch_to_l2(first_block(stage) + i % kShape.depth);
       }
     }
     wait_for_previous_kernel();
@@ -161,7 +157,7 @@ class Stream {
     constexpr int kRounds = kOperands.scales_token_blocks() ? ceil_div(kShape.tokens, kRowsAtOnce) : 1;
     const int level = lane_index() % kShape.depth;
     const int row = lane_index() / kShape.depth;
-    const ScaleRow weights = loader().scales_of(slab_index(0, row));
+    const ScaleRow weights = slab_scales(p_.weights, w_batch_, row_block(row));
     ScaleRow tokens[kRounds];
     MATMILL_UNROLL
     for (int i = 0; i < kRounds; ++i)
@@ -185,40 +181,84 @@ class Stream {
     wait_for_copies();
   }
 
+  using Sums = float[kShape.tokens / 2];
+
+  template <class Add>
+  MATMILL_DEVICE void for_each_stage(int k_group, Add add) const {
+    Ring stages = ring(k_group);
+    MATMILL_ROLLED
+    for (int stage = k_group; stage < stage_count_; stage += kShape.k_groups) {
+      stages.wait_until_full();
+      add(stages.slot());
+      stages.release();
+      stages.advance(kShape.k_groups);
+    }
+  }
+
+  [[nodiscard]] MATMILL_DEVICE bool adds_bias(int k_group) const {
+    return p_.epilogue.bias.data && rank_ == 0 && k_group == 0;
+  }
+
+  MATMILL_DEVICE void accumulate(Sums& sums, int row_warp, int k_group) const {
+    const int row_group = row_warp / 4;
+    const int warp_column = row_block(row_group) * kSlabRows + row_warp % 4 * 16;
+    const ResultScales<kOperands, kShape.tokens> scales(
+        p_.epilogue, x_batch_, w_batch_, warp_column,
+        [this](int token) { return first_token_ + lesser(token, tokens_ - 1); });
+    const Bias bias = adds_bias(k_group) ? Bias(p_.epilogue, blockIdx.z, warp_column) : Bias();
+    Accumulator<kOperands, kShape.tokens, 1, Budget{kDecodedSteps}> accumulator;
+    for_each_stage(k_group, [&](int slot) {
+      MATMILL_UNROLL
+      for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
+      accumulator.settle();
+    });
+    MATMILL_UNROLL
+    for (int i = 0; i < kShape.tokens / 2; ++i) sums[i] = accumulator.parts[0][i];
+    scales.apply(p_.epilogue, sums);
+    if (adds_bias(k_group)) bias.apply(sums);
+  }
+
+  MATMILL_DEVICE void accumulate_flipped(Sums& sums, int row_warp, int k_group) const {
+    const int first_token = row_warp / 4 * kSlabRows;
+    FlippedBlock<kOperands> block;
+    for_each_stage(k_group, [&](int slot) {
+      MATMILL_UNROLL
+      for (int level = 0; level < kShape.depth; ++level) {
+        const Slab both = slab(slot, level, 0);
+        block.start(panel_descriptor(both.tokens + first_token * kPanelBytes), panel_descriptor(both.weights));
+        const float* const tokens = &shared_at<float>(both.token_scales) + first_token + flipped_token();
+        const float weight = shared_at<float>(both.weight_scale);
+        const TokenScales scales = {{tokens[0] * weight, tokens[8] * weight}};
+        wgmma_wait<0>();
+        block.add_to(sums, scales);
+      }
+    });
+    if (adds_bias(k_group)) add_flipped_bias(sums, p_.epilogue, blockIdx.z, tile_ * 2 * kSlabRows);
+  }
+
   MATMILL_DEVICE void multiply(int warp) const {
-    const int row_group = warp / 4 % kShape.row_groups;
-    const int k_group = warp / kRowWarps;
-    const int warp_column = slab_index(0, row_group).row_block * kSlabRows + warp % 4 * 16;
+    const int row_warp = warp % kRowWarps;
     // The cluster's barrier says that every inbox is ready: at once, or after the main loop if it reuses the ring.
     const bool inbox_in_ring = p_.layout.inbox == StreamLayout::kTokens;
     if (p_.split > 1 && !inbox_in_ring) cluster_arrive();
     wait_for_previous_kernel();
     if (p_.releases_next) release_next_kernel();
 
-    const ResultScales<kOperands, kShape.tokens> scales(
-        p_.epilogue, x_batch_, w_batch_, warp_column,
-        [this](int token) { return first_token_ + lesser(token, tokens_ - 1); });
-    const bool adds_bias = p_.epilogue.bias.data && rank_ == 0 && k_group == 0;
-    const Bias bias = adds_bias ? Bias(p_.epilogue, blockIdx.z, warp_column) : Bias();
-    Accumulator<kOperands, kShape.tokens, 1, Budget{kDecodedSteps}> accumulator;
-    Ring stages = ring(k_group);
-    MATMILL_ROLLED
-    for (int stage = k_group; stage < stage_count_; stage += kShape.k_groups) {
-      stages.wait_until_full();
-      MATMILL_UNROLL
-      for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(stages.slot(), level, row_group));
-      accumulator.settle();
-      stages.release();
-      stages.advance(kShape.k_groups);
+    Sums sums = {};
+    if constexpr (kShape.flipped()) {
+      accumulate_flipped(sums, row_warp, warp / kRowWarps);
+    } else {
+      accumulate(sums, row_warp, warp / kRowWarps);
     }
-    scales.apply(p_.epilogue, accumulator.parts[0]);
-    if (adds_bias) bias.apply(accumulator.parts[0]);
 
     const OutputTile output = {p_.epilogue, static_cast<int>(blockIdx.z), first_token_, tokens_};
     if (kShape.finish == Finish::direct && split_sum().parts() == 1) {
       MATMILL_UNROLL
-      for (int token = 0; token < kShape.tokens; token += 8)
-        output.store_fragment(accumulator.parts[0] + token / 2, token, warp_column);
+      for (int i = 0; i < kShape.tokens / 8; ++i) {
+        const auto fragment = SplitSum<kShape>::fragment_of(sums, row_warp, i);
+        output.store_fragment<kShape.flipped()>(fragment.sums, fragment.token,
+                                                tile_ * kShape.row_groups * kSlabRows + fragment.step * 16);
+      }
       return;
     }
     if (p_.split > 1) {
@@ -227,7 +267,7 @@ class Stream {
     } else if (inbox_in_ring) {
       sync_threads(1, kConsumerWarps * kWarpSize);
     }
-    split_sum().finish(accumulator.parts[0], output, tile_);
+    split_sum().finish(sums, output, tile_);
   }
 };
 

@@ -16,6 +16,10 @@ struct StreamShape {
   int depth = 1;                   ///< blocks per stage
   int blocks_per_sm = 1;           ///< how many must fit in the register file
 
+  /// Whether tokens are wgmma's rows, so that the warpgroups share the tokens rather than the slabs; see flipped.cuh.
+  [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
+    return operands.scales_token_blocks() && finish == Finish::direct && tokens == 2 * kSlabRows && row_groups == 2;
+  }
   [[nodiscard]] MATMILL_HD constexpr int consumer_warps() const { return 4 * row_groups * k_groups; }
   [[nodiscard]] MATMILL_HD constexpr int threads() const {
     return 32 * (consumer_warps() + (operands.scales_slabs() ? 2 : 1));
@@ -79,7 +83,7 @@ struct StreamParams {
   int32_t prefetch_stages;  ///< how many stages of weights are pulled into L2 before the dependency wait
   bool constant_weights;
   bool releases_next;
-  bool evict_first;  ///< no other tile reads these weights
+  Eviction eviction;  ///< of the weights
 };
 
 }  // namespace matmill::kernels

@@ -3,51 +3,55 @@
 
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/ring.cuh"
-#include "kernels/hopper/tiled_params.cuh"
+#include "kernels/hopper/tiled_scales.cuh"
 #include "kernels/hopper/weights.cuh"
 
 namespace matmill::kernels {
 
 constexpr int kScaleThreads = 2 * kWarpSize;
 
-/// One block's share of a ClusterTile.
+/// A block's piece, and where the block keeps its operands.
 template <TiledShape kShape>
 struct BlockTile {
   static constexpr Operands kOperands = kShape.operands;
 
   const TiledParams& p;
-  ClusterTile piece;
+  Piece piece;
 
-  static MATMILL_DEVICE int rank() { return static_cast<int>(blockIdx.x % kShape.cluster); }
   static MATMILL_DEVICE SharedAddress at(int offset) { return shared_address(shared_memory()) + offset; }
   static MATMILL_DEVICE Ring ring(const TiledParams& p) { return {at(p.layout.barriers), p.layout.stages}; }
-  static MATMILL_DEVICE int first_piece() { return static_cast<int>(blockIdx.x / kShape.cluster); }
+  static MATMILL_DEVICE void release(const TiledParams& p, const Ring& stage) {
+    stage.release_to_cluster(p.schedule.cluster());
+  }
+
+  static MATMILL_DEVICE Piece piece_of(const TiledParams& p, int number) {
+    return p.schedule.piece(number, rank_in_cluster());
+  }
 
   template <class Work>
   static MATMILL_DEVICE void for_each(const TiledParams& p, Work work) {
     MATMILL_ROLLED
-    for (int number = first_piece(); number < p.schedule.pieces;
-         number += static_cast<int>(gridDim.x / kShape.cluster)) {
-      const BlockTile tile = {p, p.schedule.piece(number)};
+    for (int number = cluster_index(); number < p.schedule.pieces; number += cluster_count()) {
+      const BlockTile tile = {p, piece_of(p, number)};
       if (tile.piece.boxes > 0) work(tile);
     }
   }
 
-  [[nodiscard]] MATMILL_DEVICE int pair() const { return piece.column * kShape.cluster + rank(); }
   [[nodiscard]] MATMILL_DEVICE int x_batch() const { return p.x_batches > 1 ? piece.batch : 0; }
+  [[nodiscard]] MATMILL_DEVICE int w_batch() const { return p.w_batches > 1 ? piece.batch : 0; }
 
-  [[nodiscard]] MATMILL_DEVICE SlabIndex slab_index(int block, int warpgroup) const {
-    return {p.w_batches > 1 ? piece.batch : 0, paired_row_block<kShape.finish>(p.weights, pair(), warpgroup), block};
+  [[nodiscard]] MATMILL_DEVICE int row_block(int warpgroup) const {
+    return paired_row_block<kShape.finish>(p.weights, piece.pair, warpgroup);
   }
 
   /// The slab's weights and weight scale come with the first panel of its block.
-  [[nodiscard]] MATMILL_DEVICE Slab slab(int slot, int warpgroup, int first_token = 0) const {
+  static MATMILL_DEVICE Slab slab(const TiledParams& p, int slot, int warpgroup, int first_token = 0) {
     constexpr int kSlabBytes = kOperands.slab_bytes();
-    constexpr int kFixedScaleBytes = scale_stage_bytes(kOperands, 0);
-    constexpr int kScaleBytesPerBox = scale_stage_bytes(kOperands, 1) - kFixedScaleBytes;
-    const SharedAddress scales = at(p.layout.scales + slot * (kFixedScaleBytes + p.schedule.boxes * kScaleBytesPerBox));
+    constexpr int kFixedScaleBytes = scale_stage_bytes(kShape, 0);
+    constexpr int kScaleBytesPerBox = scale_stage_bytes(kShape, 1) - kFixedScaleBytes;
+    const SharedAddress scales = at(p.layout.scales + slot * (kFixedScaleBytes + p.layout.boxes * kScaleBytesPerBox));
     return {at(p.layout.weights + (2 * slot + warpgroup) * kSlabBytes),
-            at(p.layout.tokens + slot * p.schedule.boxes * kBoxBytes + first_token * kPanelBytes), scales,
+            at(p.layout.tokens + slot * p.layout.boxes * kBoxBytes + first_token * kPanelBytes), scales,
             scales + 4 * first_token};
   }
 };
@@ -59,59 +63,52 @@ class TiledFetch {
   static constexpr int kPanels = kOperands.panels();
 
  public:
-  /// For one thread. Each block of a pair fetches every other box of tokens for both.
-  static MATMILL_DEVICE void fetch_operands(const TiledParams& p) {
-    constexpr int kWeightBytes = 2 * kOperands.slab_bytes();
-    const WeightLoader<kOperands> loader = {p.weights, Eviction::normal};
-    wait_for_previous_kernel();
+  /// For one thread. Pulls the first weights into L2 while the block is set up and the previous kernel ends.
+  static MATMILL_DEVICE void prefetch_weights(const TiledParams& p) {
+    const Tile tile = {p, Tile::piece_of(p, cluster_index())};
+    MATMILL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (p.schedule.sharing == Sharing::weights && i != rank_in_cluster()) continue;
+      MATMILL_UNROLL
+      for (int block = 0; block < 2; ++block) slab_row(tile, i).prefetch_to_l2(block);
+    }
+  }
 
+  /// For one thread.
+  static MATMILL_DEVICE void fetch_operands(const TiledParams& p) {
     Ring stages = Tile::ring(p);
+    wait_for_previous_kernel();
     Tile::for_each(p, [&](const Tile& tile) {
-      MATMILL_ROLLED
-      for (int panel = 0; panel < p.weights.blocks * kPanels; ++panel, stages.advance()) {
-        const Barrier full = stages.acquire();
-        const bool has_weights = panel % kPanels == 0;
-        full.arrive_expecting(tile.piece.boxes * kBoxBytes + (has_weights ? kWeightBytes : 0));
-        MATMILL_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          if (has_weights) loader.fetch(tile.slab(stages.slot(), i).weights, tile.slab_index(panel / kPanels, i), full);
-        }
-        MATMILL_ROLLED
-        for (int box = Tile::rank(); box < tile.piece.boxes; box += kShape.cluster) {
-          const int token = tile.piece.first_token + box * kBoxTokens;
-          const BoxOrigin origin = kOperands.x_transposed ? BoxOrigin{2 * token, panel * kSlabRows, tile.x_batch()}
-                                                          : BoxOrigin{panel * kPanelBytes, token, tile.x_batch()};
-          const SharedAddress to = tile.slab(stages.slot(), 0, box * kBoxTokens).tokens;
-          if constexpr (kShape.cluster == 2) {
-            copy_box_to_pair(to, p.tokens, origin, full);
-          } else {
-            copy_box(to, p.tokens, origin, full, Eviction::normal);
-          }
-        }
+      switch (p.schedule.sharing) {
+        case Sharing::nothing: return fetch_tile<Sharing::nothing>(tile, stages);
+        case Sharing::tokens: return fetch_tile<Sharing::tokens>(tile, stages);
+        default: return fetch_tile<Sharing::weights>(tile, stages);
       }
     });
+    // The block must outlive the other block's last signals to its barriers. Flipped consumers wait for one stage more.
+    MATMILL_ROLLED
+    for (int slot = 0; slot < p.layout.stages; ++slot, stages.advance()) stages.acquire().arrive();
   }
 
   /// Thread t serves token t of each box. It reads the scales of four blocks at once, and stores them multiplied by
   /// the weights' scale, which both slabs share.
   static MATMILL_DEVICE void fetch_scales(const TiledParams& p) {
     constexpr int kAtOnce = 4;
-    constexpr int kBoxes = 4;
     const int thread = thread_index() % kScaleThreads;
     Ring stages = Tile::ring(p);
     wait_for_previous_kernel();
     Tile::for_each(p, [&](const Tile& tile) {
-      const int row_block = lesser(tile.slab_index(0, 0).row_block, p.weights.row_blocks - 1) / 2;
       MATMILL_ROLLED
       for (int first = 0; first < p.weights.blocks; first += kAtOnce) {
-        const float weight = read(p.weights.block_scales, tile.slab_index(0, 0).batch, row_block,
-                                  lesser(first + thread % kAtOnce, p.weights.blocks - 1));
-        Words<kAtOnce> tokens[kBoxes];
+        const float weight = *weight_scales(p, tile.piece).at(lesser(first + thread % kAtOnce, p.weights.blocks - 1));
+        Words<kAtOnce> tokens[kMostBoxes];
         if constexpr (kOperands.scales_token_blocks()) {
           MATMILL_UNROLL
-          for (int box = 0; box < kBoxes; ++box) {
-            const int token = lesser(tile.piece.first_token + box * kBoxTokens + thread, p.schedule.m - 1);
-            if (box < tile.piece.boxes) tokens[box] = read_four(p, tile.x_batch(), token, first);
+          for (int box = 0; box < kMostBoxes; ++box) {
+            const int token = tile.piece.first_token + box * kBoxTokens + thread;
+            if (box < tile.piece.boxes)
+              tokens[box] =
+                  read_four_scales(p, token_scales(p, tile.piece, token).from(first), p.weights.blocks - first);
           }
         }
         MATMILL_UNROLL
@@ -119,10 +116,10 @@ class TiledFetch {
           if (first + i / kPanels >= p.weights.blocks) break;
           const float scale = shuffle(weight, i / kPanels);
           const Barrier full = stages.acquire();
-          const Slab slab = tile.slab(stages.slot(), 0);
+          const Slab slab = Tile::slab(p, stages.slot(), 0);
           if constexpr (kOperands.scales_token_blocks()) {
             MATMILL_UNROLL
-            for (int box = 0; box < kBoxes; ++box) {
+            for (int box = 0; box < kMostBoxes; ++box) {
               if (box >= tile.piece.boxes) break;
               shared_at<float>(slab.token_scales + 4 * (box * kBoxTokens + premultiplied_place(thread))) =
                   bits_float(tokens[box].word[i]) * scale;
@@ -138,19 +135,50 @@ class TiledFetch {
   }
 
  private:
-  static MATMILL_DEVICE float read(const View& scales, int batch, int row, int block) {
-    return static_cast<const float*>(scales.data)[element_offset(scales, batch, row, block)];
+  static MATMILL_DEVICE SlabRow<kOperands> slab_row(const Tile& tile, int warpgroup) {
+    return {tile.p.weights, tile.w_batch(), tile.row_block(warpgroup), tile.p.eviction};
   }
 
-  static MATMILL_DEVICE Words<4> read_four(const TiledParams& p, int batch, int token, int first) {
-    const float* scale =
-        static_cast<const float*>(p.token_scales.data) + element_offset(p.token_scales, batch, token, first);
-    if (p.scales_in_fours) return *reinterpret_cast<const Words<4>*>(scale);
-    Words<4> scales;
+  /// Of what a pair shares, each block fetches every other slab or box for both.
+  template <Sharing kSharing>
+  static MATMILL_DEVICE void fetch_tile(const Tile& tile, Ring& stages) {
+    const TiledParams& p = tile.p;
+    const int own_slab = kSharing == Sharing::weights ? rank_in_cluster() : 0;
+    const int own_box = kSharing == Sharing::tokens ? rank_in_cluster() : 0;
+    const SlabRow<kOperands> rows[2] = {slab_row(tile, own_slab), slab_row(tile, 1)};
+    const int blocks = kShape.flipped() ? round_up(p.weights.blocks, kLapBlocks) : p.weights.blocks;
+    MATMILL_ROLLED
+    for (int block = 0; block < blocks; ++block) {
+      MATMILL_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel, stages.advance()) {
+        const Slab to = Tile::slab(p, stages.slot(), own_slab, own_box * kBoxTokens);
+        const Barrier full = stages.acquire();
+        full.arrive_expecting(tile.piece.boxes * kBoxBytes + (panel == 0 ? 2 * kOperands.slab_bytes() : 0));
+        if (panel == 0 && kSharing == Sharing::weights) {
+          rows[0].fetch_for_pair(to.weights, block, full);
+        } else if (panel == 0) {
+          rows[0].fetch(to.weights, block, full);
+          rows[1].fetch(to.weights + kOperands.slab_bytes(), block, full);
+        }
+        fetch_tokens<kSharing == Sharing::tokens>(tile, block * kPanels + panel, own_box, to.tokens, full);
+      }
+    }
+  }
+
+  template <bool kShared>
+  static MATMILL_DEVICE void fetch_tokens(const Tile& tile, int panel, int own_box, SharedAddress to, Barrier full) {
     MATMILL_UNROLL
-    for (int i = 0; i < 4; ++i, scale += p.token_scales.col_stride)
-      scales.word[i] = first + i < p.weights.blocks ? float_bits(*scale) : 0;
-    return scales;
+    for (int i = 0; i < kMostBoxes; i += kShared ? 2 : 1) {
+      if (own_box + i >= tile.piece.boxes) break;
+      const int token = tile.piece.first_token + (own_box + i) * kBoxTokens;
+      const BoxOrigin origin = kOperands.x_transposed ? BoxOrigin{2 * token, panel * kSlabRows, tile.x_batch()}
+                                                      : BoxOrigin{panel * kPanelBytes, token, tile.x_batch()};
+      if constexpr (kShared) {
+        copy_box_to_pair(to + i * kBoxBytes, tile.p.tokens, origin, full, Eviction::normal);
+      } else {
+        copy_box(to + i * kBoxBytes, tile.p.tokens, origin, full, Eviction::normal);
+      }
+    }
   }
 };
 

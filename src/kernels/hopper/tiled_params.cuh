@@ -9,18 +9,31 @@ namespace matmill::kernels {
 struct TiledShape {
   Operands operands;
   Finish finish = Finish::direct;
-  int cluster = 2;       ///< a pair of blocks takes neighbouring weights and shares the tokens by multicast
   int staged_boxes = 2;  ///< per warpgroup, for output that drains while the next tile runs
-  bool flipped = false;  ///< tokens are wgmma's rows; for fp8-block with Finish::direct and no bias
+
+  /// Whether tokens are wgmma's rows; see flipped.cuh.
+  [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
+    return bits_of(operands.x) == 8 && finish == Finish::direct;
+  }
+  /// Whether block scales pass through the ring. Flipped consumers read their own, which leaves room for a stage more.
+  [[nodiscard]] MATMILL_HD constexpr bool stages_scales() const { return operands.scales_slabs() && !flipped(); }
 };
+
+/// What the two blocks of a cluster fetch only once, by multicast. Their tiles are neighbours along the other axis.
+enum class Sharing : int32_t { nothing, tokens, weights };
 
 constexpr int kTiledThreads = 3 * kWarpgroupSize;
 constexpr int kBoxTokens = 64;
+constexpr int kMostBoxes = 4;
+constexpr int kWarpTokens = 16;  ///< of a flipped box
+constexpr int kLapBlocks =
+    4;  ///< a flipped tile makes whole laps around a ring of this many stages; zeros fill the last
 constexpr int kMaxTiledStages = 12;
 
 /// Offsets into shared memory, which starts with the staged output. A stage is one panel deep.
 struct TiledLayout {
   int32_t stages;
+  int32_t boxes;  ///< of tokens, that a stage has room for
   int32_t tokens;
   int32_t weights;
   int32_t scales;  ///< per stage: a float per token, or for weight-only formats just the slabs'
@@ -28,37 +41,41 @@ struct TiledLayout {
   int32_t bytes;
 };
 
-MATMILL_HD constexpr int scale_stage_bytes(const Operands& operands, int boxes) {
-  return operands.scales_token_blocks() ? 4 * boxes * kBoxTokens : operands.scales_slabs() ? 16 : 0;
+MATMILL_HD constexpr int scale_stage_bytes(const TiledShape& shape, int boxes) {
+  if (!shape.stages_scales()) return 0;
+  return shape.operands.scales_token_blocks() ? 4 * boxes * kBoxTokens : 16;
 }
 
-MATMILL_HD constexpr TiledLayout tiled_layout(const TiledShape& shape, int boxes) {
+MATMILL_HD constexpr TiledLayout tiled_layout(const TiledShape& shape, int tile_boxes) {
   constexpr int kBarrierBytes = 16 * kMaxTiledStages;
+  const int boxes = shape.flipped() ? kMostBoxes : tile_boxes;
   const int tokens = 2 * shape.staged_boxes * kBoxBytes;
   const int weight_bytes = 2 * shape.operands.slab_bytes();
-  const int scale_bytes = scale_stage_bytes(shape.operands, boxes);
+  const int scale_bytes = scale_stage_bytes(shape, boxes);
   const int stages = lesser((kSharedLimit - tokens - kBarrierBytes) / (boxes * kBoxBytes + weight_bytes + scale_bytes),
                             kMaxTiledStages);
   const int weights = tokens + stages * boxes * kBoxBytes;
   const int scales = weights + stages * weight_bytes;
   const int barriers = scales + stages * scale_bytes;
-  return {stages, tokens, weights, scales, barriers, barriers + kBarrierBytes};
+  return {stages, boxes, tokens, weights, scales, barriers, barriers + kBarrierBytes};
 }
 
-/// A cluster's piece of the output.
-struct ClusterTile {
+/// A block's piece of the output.
+struct Piece {
   int32_t batch;
-  int32_t column;  ///< in units of the cluster's width
+  int32_t pair;  ///< of slabs
   int32_t first_token;
-  int32_t boxes;  ///< of tokens; 0 if the piece lies past m
+  int32_t boxes;  ///< of tokens, the same for a whole cluster; 0 if the cluster's tokens lie past m
 };
 
 /// Clusters take the pieces in turn. Tiles are numbered in bands of a few along m, so that those in flight share
 /// operands in L2. The tiles of a last wave that would leave clusters idle are cut along m, which needs no reduction
 /// and changes no bit of the result.
 struct TiledSchedule {
-  int32_t m;
-  int32_t boxes;  ///< per whole tile
+  Sharing sharing;
+  int32_t clusters;
+  int32_t all_boxes;  ///< along m; like all below, counted for one block of each cluster
+  int32_t boxes;      ///< per whole tile
   int32_t row_tiles;
   int32_t columns;
   int32_t band;
@@ -66,7 +83,9 @@ struct TiledSchedule {
   int32_t cuts;  ///< pieces per tile after the whole ones
   int32_t pieces;
 
-  [[nodiscard]] MATMILL_HD constexpr ClusterTile piece(int32_t number) const {
+  [[nodiscard]] MATMILL_HD constexpr int32_t cluster() const { return sharing == Sharing::nothing ? 1 : 2; }
+
+  [[nodiscard]] MATMILL_HD constexpr Piece piece(int32_t number, int32_t rank) const {
     const bool whole = number < whole_tiles;
     const uint32_t late = number - whole_tiles;
     const uint32_t tile = whole ? number : whole_tiles + late / cuts;
@@ -78,22 +97,25 @@ struct TiledSchedule {
     const uint32_t in_band = in_batch - first_row * columns;
     const uint32_t rows = lesser(band, row_tiles - first_row);
     const int32_t first_box = (first_row + static_cast<int32_t>(in_band % rows)) * boxes + cut * height;
-    return {static_cast<int32_t>(tile / (row_tiles * columns)), static_cast<int32_t>(in_band / rows),
-            first_box * kBoxTokens,
-            greater(lesser(lesser(height, boxes - cut * height), ceil_div(m, kBoxTokens) - first_box), 0)};
+    const int32_t count = greater(lesser(lesser(height, boxes - cut * height), all_boxes - first_box), 0);
+    const auto column = static_cast<int32_t>(in_band / rows);
+    return {static_cast<int32_t>(tile / (row_tiles * columns)), sharing == Sharing::tokens ? 2 * column + rank : column,
+            (sharing == Sharing::weights ? 2 * first_box + rank * count : first_box) * kBoxTokens, count};
   }
 };
 
 struct TiledParams {
   WeightSource weights;
   TensorMap tokens;   ///< in boxes of one panel by 64 rows
-  TensorMap out;      ///< the same; for Finish::direct
+  TensorMap out;      ///< the same, or by 16 if flipped; for Finish::direct
   View token_scales;  ///< fp8_group
   Epilogue epilogue;
   TiledLayout layout;
   TiledSchedule schedule;
+  int32_t m;
   int32_t x_batches;
   int32_t w_batches;
+  Eviction eviction;     ///< of the weights
   bool scales_in_fours;  ///< each four of a row of token_scales are 16 aligned bytes
   bool releases_next;
 };

@@ -5,12 +5,6 @@
 
 namespace matmill::kernels {
 
-struct SlabIndex {
-  int batch;
-  int row_block;
-  int block;
-};
-
 /// Slab `which` of a pair: neighbours, or for SwiGLU the gate and up rows of the same columns.
 template <Finish kFinish>
 MATMILL_DEVICE int paired_row_block(const WeightSource& source, int pair, int which) {
@@ -25,62 +19,92 @@ class ScaleRow {
       : first_(static_cast<const float*>(scales.data) + element_offset(scales, batch, row, 0)),
         stride_(static_cast<uint32_t>(scales.col_stride) * sizeof(float)) {}
 
-  MATMILL_DEVICE void fetch(SharedAddress to, int block) const { copy_word(to, stepped(first_, block, stride_)); }
+  [[nodiscard]] MATMILL_DEVICE const float* at(int block) const {
+    const void* const scale = stepped(first_, block, stride_);
+    __builtin_assume(__isGlobal(scale));
+    return static_cast<const float*>(scale);
+  }
+
+  [[nodiscard]] MATMILL_DEVICE ScaleRow from(int block) const {
+    ScaleRow rest = *this;
+    rest.first_ = at(block);
+    return rest;
+  }
+
+  MATMILL_DEVICE void fetch(SharedAddress to, int block) const { copy_word(to, at(block)); }
 
  private:
   const float* first_;
   uint32_t stride_;
 };
 
+/// The fp8_block scales of a row of slabs.
+MATMILL_DEVICE ScaleRow slab_scales(const WeightSource& source, int batch, int row_block) {
+  return {source.block_scales, batch, lesser(row_block, source.row_blocks - 1) / 2};
+}
+
+template <Operands kOperands>
+MATMILL_DEVICE void prefetch_weight_map(const WeightSource& source) {
+  if constexpr (!kOperands.packed()) prefetch_map(source.map);
+}
+
+/// The slabs of 64 weight rows. A lone warp runs only about one instruction in five cycles, and would soon be slower
+/// than memory, so all that does not depend on the block is worked out once.
+///
 /// A slab past the end of the weights arrives as zeros or, if packed, as a copy of the last one. Either is harmless:
 /// rows past n are never stored, and blocks past k meet tokens of zero.
 template <Operands kOperands>
-struct WeightLoader {
-  const WeightSource& source;
-  Eviction eviction;
-
-  MATMILL_DEVICE void prepare() const {
-    if constexpr (!kOperands.packed()) prefetch_map(source.map);
-  }
-
-  MATMILL_DEVICE void fetch(SharedAddress to, SlabIndex slab, Barrier done) const {
+class SlabRow {
+ public:
+  MATMILL_DEVICE SlabRow(const WeightSource& source, int batch, int row_block, Eviction eviction)
+      : source_(source), batch_(batch), row_block_(row_block), eviction_(eviction) {
     if constexpr (kOperands.packed()) {
-      copy_bulk(to, packed_slab(slab), kSlabBytes, done, eviction);
-    } else {
-      copy_box(to, source.map, box(slab), done, eviction);
+      const int64_t row = int64_t{batch} * source.row_blocks + lesser(row_block, source.row_blocks - 1);
+      first_ = source.slabs + row * source.blocks * kSlabBytes;
     }
   }
 
-  MATMILL_DEVICE void prefetch_to_l2(SlabIndex slab) const {
+  MATMILL_DEVICE void fetch(SharedAddress to, int block, Barrier done) const {
     if constexpr (kOperands.packed()) {
-      prefetch_bulk(packed_slab(slab), kSlabBytes, eviction);
+      copy_bulk(to, packed_slab(block), kSlabBytes, done, eviction_);
     } else {
-      prefetch_box(source.map, box(slab), eviction);
+      copy_box(to, source_.map, box(block), done, eviction_);
     }
   }
 
-  /// The fp8_block scales of a slab's rows.
-  [[nodiscard]] MATMILL_DEVICE ScaleRow scales_of(SlabIndex slab) const {
-    return {source.block_scales, slab.batch, clamped(slab).row_block / 2};
+  MATMILL_DEVICE void fetch_for_pair(SharedAddress to, int block, Barrier done) const {
+    if constexpr (kOperands.packed()) {
+      copy_bulk_to_pair(to, packed_slab(block), kSlabBytes, done, eviction_);
+    } else {
+      copy_box_to_pair(to, source_.map, box(block), done, eviction_);
+    }
+  }
+
+  MATMILL_DEVICE void prefetch_to_l2(int block) const {
+    if constexpr (kOperands.packed()) {
+      prefetch_bulk(packed_slab(block), kSlabBytes, eviction_);
+    } else {
+      prefetch_box(source_.map, box(block), eviction_);
+    }
   }
 
  private:
   static constexpr int kSlabBytes = kOperands.slab_bytes();
 
-  static MATMILL_DEVICE BoxOrigin box(SlabIndex slab) {
-    if constexpr (kOperands.w_transposed) return {slab.row_block * kPanelBytes, slab.block * kSlabRows, slab.batch};
-    return {slab.block * kPanelBytes, slab.row_block * kSlabRows, slab.batch};
+  [[nodiscard]] MATMILL_DEVICE BoxOrigin box(int block) const {
+    if constexpr (kOperands.w_transposed) return {row_block_ * kPanelBytes, block * kSlabRows, batch_};
+    return {block * kPanelBytes, row_block_ * kSlabRows, batch_};
   }
 
-  [[nodiscard]] MATMILL_DEVICE SlabIndex clamped(SlabIndex slab) const {
-    return {slab.batch, lesser(slab.row_block, source.row_blocks - 1), lesser(slab.block, source.blocks - 1)};
+  [[nodiscard]] MATMILL_DEVICE const void* packed_slab(int block) const {
+    return stepped(first_, lesser(block, source_.blocks - 1), kSlabBytes);
   }
 
-  [[nodiscard]] MATMILL_DEVICE const uint8_t* packed_slab(SlabIndex slab) const {
-    const SlabIndex at = clamped(slab);
-    return source.slabs +
-           ((int64_t{at.batch} * source.row_blocks + at.row_block) * source.blocks + at.block) * kSlabBytes;
-  }
+  const WeightSource& source_;
+  int batch_;
+  int row_block_;
+  Eviction eviction_;
+  const uint8_t* first_ = nullptr;
 };
 
 }  // namespace matmill::kernels

@@ -20,7 +20,7 @@ struct Constant {
 
 #define MATMILL_CONSTANT(member) \
   Constant { #member, &CostModel::member }
-constexpr std::array kConstants = {MATMILL_CONSTANT(memory_rate),
+constexpr std::array kConstants = {MATMILL_CONSTANT(memory_share),
                                    MATMILL_CONSTANT(l2_rate),
                                    MATMILL_CONSTANT(sm_rate),
                                    MATMILL_CONSTANT(latency),

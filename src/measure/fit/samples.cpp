@@ -28,12 +28,10 @@ struct Timings {
   }
 };
 
-std::optional<hopper::Sizes> sizes_if_served(const Case& spec, int sm_count) {
+std::optional<hopper::Sizes> sizes_if_served(const Case& spec, const GpuInfo& gpu) {
   Memory memory(Device::cpu(), Memory::Kind::pretend);
   const ProductWorkload workload(spec, memory);
   if (!hopper::refusal(workload.problem()).empty()) return std::nullopt;
-  GpuInfo gpu;
-  gpu.sm_count = sm_count;
   return hopper::sizes_of(workload.problem(), gpu);
 }
 
@@ -50,7 +48,7 @@ std::optional<Sample> sample_of(Format format, const hopper::Sizes& sizes, const
 
 }  // namespace
 
-Samples samples_of(std::span<const io::ResultRow> rows, int sm_count) {
+Samples samples_of(std::span<const io::ResultRow> rows, const GpuInfo& gpu) {
   using Weight = std::pair<int64_t, int64_t>;
   std::map<Weight, std::size_t> weight_numbers;
   std::map<std::tuple<Format, Weight, int64_t>, Timings> cases;
@@ -67,7 +65,7 @@ Samples samples_of(std::span<const io::ResultRow> rows, int sm_count) {
   Samples samples;
   for (const auto& [key, timings] : cases) {
     const auto& [format, weight, m] = key;
-    const auto sizes = sizes_if_served(dense_case(format, m, weight.first, weight.second), sm_count);
+    const auto sizes = sizes_if_served(dense_case(format, m, weight.first, weight.second), gpu);
     if (!sizes) continue;
     const bool is_left_out = weight_numbers.at(weight) % kWeightsPerLeftOut == kWeightsPerLeftOut - 1;
     if (std::optional<Sample> sample = sample_of(format, *sizes, timings)) {

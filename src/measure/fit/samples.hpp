@@ -29,6 +29,6 @@ struct Samples {
 };
 
 /// Takes the plain dense cases that the Hopper kernels serve. Of two rows for one candidate, the later counts.
-Samples samples_of(std::span<const io::ResultRow> rows, int sm_count);
+Samples samples_of(std::span<const io::ResultRow> rows, const GpuInfo& gpu);
 
 }  // namespace matmill::measure

@@ -1,0 +1,96 @@
+// How the tiled kernel's FP8 consumers get their scales: from global memory, a lap before they need them. Lanes 0 to 15
+// keep those of the warp's tokens in its first part, and the others those in its second.
+#pragma once
+
+#include "kernels/hopper/flipped.cuh"
+#include "kernels/hopper/tiled_scales.cuh"
+
+namespace matmill::kernels {
+
+MATMILL_DEVICE TokenScales scales_of_part(float lane_scale, int part) {
+  const int lane = part * kWarpTokens + lane_index() / 4;
+  return {{shuffle(lane_scale, lane), shuffle(lane_scale, lane + 8)}};
+}
+
+template <bool kScalesBlocks>
+class FlippedScales;
+
+/// fp8-block.
+template <>
+class FlippedScales<true> {
+ public:
+  MATMILL_DEVICE void read_first_lap(const TiledParams& p, const Piece& piece, int token) {
+    weight_row_ = weight_scales(p, piece).from(lane_index() % kLapBlocks);
+    token_row_ = token_scales(p, piece, token);
+    read(p, p.weights.blocks);
+  }
+
+  [[nodiscard]] MATMILL_DEVICE TokenScales of_block(int slot, int part) const {
+    return scales_of_part(lap_[slot], part);
+  }
+
+  MATMILL_DEVICE void read_next_lap(const TiledParams& p, int blocks_left) {
+    weight_row_ = weight_row_.from(kLapBlocks);
+    token_row_ = token_row_.from(kLapBlocks);
+    read(p, blocks_left);
+  }
+
+  MATMILL_DEVICE void read_in_last_lap(const TiledParams& p, const Piece& /*piece*/, int /*token*/, const Piece& next,
+                                       int next_token) {
+    if (next.boxes > 0) read_first_lap(p, next, next_token);
+  }
+
+  MATMILL_DEVICE void begin_lap() {
+    MATMILL_UNROLL
+    for (int i = 0; i < kLapBlocks; ++i) lap_[i] = bits_float(tokens_.word[i]) * shuffle(weight_, i);
+  }
+
+  MATMILL_DEVICE void apply(const TiledParams& /*p*/, FlippedSums& /*sums*/, int /*part*/) const {}
+
+ private:
+  MATMILL_DEVICE void read(const TiledParams& p, int blocks_left) {
+    weight_ = lane_index() % kLapBlocks < blocks_left ? *weight_row_.at(0) : 0;
+    tokens_ = read_four_scales(p, token_row_, blocks_left);
+  }
+
+  ScaleRow token_row_;
+  ScaleRow weight_row_;
+  Words<kLapBlocks> tokens_;  ///< the next lap's
+  float weight_;              ///< the same, of one block
+  float lap_[kLapBlocks];
+};
+
+/// fp8-row and fp8-tensor. Rounds as ResultScales does.
+template <>
+class FlippedScales<false> {
+ public:
+  MATMILL_DEVICE void read_first_lap(const TiledParams& /*p*/, const Piece& /*piece*/, int /*token*/) {}
+  [[nodiscard]] MATMILL_DEVICE TokenScales of_block(int /*slot*/, int /*part*/) const { return {{1, 1}}; }
+  MATMILL_DEVICE void read_next_lap(const TiledParams& /*p*/, int /*blocks_left*/) {}
+
+  MATMILL_DEVICE void read_in_last_lap(const TiledParams& p, const Piece& piece, int token, const Piece& /*next*/,
+                                       int /*next_token*/) {
+    const Epilogue& epilogue = p.epilogue;
+    token_ = read_row_scale(epilogue.token_scale, piece.batch, lesser(token, p.m - 1));
+    MATMILL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int column = 2 * piece.pair * kSlabRows + i * kWarpSize + lane_index();
+      columns_.values[i] = read_row_scale(epilogue.column_scale, piece.batch, lesser(column, epilogue.columns - 1));
+    }
+  }
+
+  MATMILL_DEVICE void begin_lap() {}
+
+  MATMILL_DEVICE void apply(const TiledParams& p, FlippedSums& sums, int part) const {
+    const TokenScales tokens = scales_of_part(token_, part);
+    columns_.for_each(sums, [&](float& sum, float column, int which) {
+      sum = __fmul_rn(sum * (column * p.epilogue.factor), tokens.values[which]);
+    });
+  }
+
+ private:
+  float token_ = 0;
+  ColumnValues columns_;
+};
+
+}  // namespace matmill::kernels

@@ -1,0 +1,129 @@
+// The tiled kernel's consumers: each warpgroup multiplies one slab by all of the tile's tokens.
+#pragma once
+
+#include "kernels/hopper/accumulator.cuh"
+#include "kernels/hopper/rows.cuh"
+#include "kernels/hopper/tiled_fetch.cuh"
+
+namespace matmill::kernels {
+
+template <TiledShape kShape>
+class TiledConsumer {
+  using Tile = BlockTile<kShape>;
+
+ public:
+  MATMILL_DEVICE TiledConsumer(const TiledParams& params, int warpgroup)
+      : p_(params), warpgroup_(warpgroup), stages_(Tile::ring(params)) {}
+
+  MATMILL_DEVICE void multiply_all() {
+    Tile::for_each(p_, [this](const Tile& tile) {
+      switch (tile.piece.boxes) {
+        case 1: multiply<kBoxTokens>(tile); break;
+        case 2: multiply<2 * kBoxTokens>(tile); break;
+        case 3: multiply<3 * kBoxTokens>(tile); break;
+        default: multiply<4 * kBoxTokens>(tile);
+      }
+    });
+    if (is_storing_thread()) wait_for_stores<0>();
+    sync_warp();
+  }
+
+ private:
+  static constexpr Operands kOperands = kShape.operands;
+  static constexpr bool kFp8 = bits_of(kOperands.x) == 8;
+
+  const TiledParams& p_;
+  int warpgroup_;
+  Ring stages_;
+  int staged_ = 0;
+
+  static MATMILL_DEVICE bool is_storing_thread() { return thread_index() % kWarpgroupSize == 0; }
+
+  MATMILL_DEVICE void release(const Ring& stage) const { Tile::release(p_, stage); }
+
+  template <int kTokens>
+  MATMILL_DEVICE void multiply(const Tile& tile) {
+    const int column = tile.row_block(warpgroup_) * kSlabRows;
+    const int warp_column = column + warp_index() % 4 * 16;
+    const int first_token = tile.piece.first_token;
+    const ResultScales<kOperands, kTokens> scales(p_.epilogue, tile.x_batch(), tile.w_batch(), warp_column,
+                                                  [&](int token) { return lesser(first_token + token, p_.m - 1); });
+    float sums[kTokens / 2];
+    accumulate<kTokens>(sums);
+    scales.apply(p_.epilogue, sums);
+    if (p_.epilogue.bias.data) Bias(p_.epilogue, tile.piece.batch, warp_column).apply(sums);
+    if constexpr (kShape.finish == Finish::direct) {
+      MATMILL_UNROLL
+      for (int token = 0; token < kTokens; token += kBoxTokens)
+        store(sums + token / 2, {2 * column, first_token + token, tile.piece.batch});
+    } else {
+      static_assert(sizeof(StagedRows) <= 2 * kShape.staged_boxes * kBoxBytes);
+      const OutputTile output = {p_.epilogue, tile.piece.batch, first_token, lesser(kTokens, p_.m - first_token)};
+      write_rows<kTokens>(sums, pair_writer<kShape.finish>(output, tile.piece.pair), Tile::at(0));
+    }
+  }
+
+  template <int kTokens>
+  MATMILL_DEVICE void accumulate(float (&result)[kTokens / 2]) {
+    // Promoted FP8 sums need their registers twice, so a tall tile is multiplied in two parts.
+    constexpr int kParts = kFp8 && kTokens > 128 ? 2 : 1;
+    constexpr int kPartTokens = kTokens / kParts;
+    Accumulator<kOperands, kPartTokens, kParts,
+                Budget{.early_fragments = kShape.finish == Finish::direct ? 16 : 8, .premultiplied = true}>
+        sums;
+    const auto slab = [&](int first_token = 0) { return Tile::slab(p_, stages_.slot(), warpgroup_, first_token); };
+    Ring previous = stages_;
+    MATMILL_ROLLED
+    for (int block = 0; block < p_.weights.blocks; ++block, stages_.advance()) {
+      stages_.wait_until_full();
+      if constexpr (kOperands.weight_only()) {
+        const auto decoder = decoder_for<kOperands>(slab());
+        sums.add_decoded(decoder, 0, slab().tokens);
+        previous = stages_;
+        stages_.advance();
+        stages_.wait_until_full();
+        sums.add_decoded(decoder, 1, slab().tokens);
+        release(previous);
+        sums.settle();
+        release(stages_);
+      } else if constexpr (kFp8) {
+        MATMILL_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          sums.add(slab(part * kPartTokens), part);
+        }
+        release(stages_);
+      } else {  // the tensor cores stay one stage ahead
+        sums.add(slab());
+        wgmma_wait<1>();
+        if (block > 0) release(previous);
+        previous = stages_;
+      }
+    }
+    if constexpr (bits_of(kOperands.w) == 16) {
+      sums.settle();
+      release(previous);
+    }
+    MATMILL_UNROLL
+    for (int i = 0; i < kTokens / 2; ++i) result[i] = sums.parts[i / (kPartTokens / 2)][i % (kPartTokens / 2)];
+  }
+
+  /// Transposes 64 tokens into a swizzled box in shared memory, which the copy engine then writes out.
+  MATMILL_DEVICE void store(const float* sums, BoxOrigin origin) {
+    const int lane = lane_index();
+    const SharedAddress box = Tile::at((warpgroup_ * kShape.staged_boxes + staged_) * kBoxBytes);
+    staged_ = (staged_ + 1) % kShape.staged_boxes;
+    if (is_storing_thread()) wait_for_stores<kShape.staged_boxes - 1>();
+    sync_threads(1 + warpgroup_, kWarpgroupSize);
+    const SharedAddress row =
+        box + (lane / 16 * 8 + lane % 8) * kPanelBytes + ((warp_index() % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+    MATMILL_UNROLL
+    for (int token = 0; token < kBoxTokens; token += 16) {
+      store_transposed(row + token * kPanelBytes, round_two_fragments(p_.epilogue.out.type, sums + token / 2));
+    }
+    fence_for_async_reads();
+    sync_threads(1 + warpgroup_, kWarpgroupSize);
+    if (is_storing_thread()) store_box(p_.out, origin, box);
+  }
+};
+
+}  // namespace matmill::kernels
