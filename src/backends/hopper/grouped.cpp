@@ -56,8 +56,9 @@ void set_tokens(kernels::GroupedParams& params, const Tensor& x, const std::int3
 }  // namespace
 
 std::string GroupedConfig::name() const {
-  return text("grouped short_width={} tiles_per_item={} evict_first={}",
-              shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, int{evict_first});
+  return text("grouped short_width={} tiles_per_item={} evict_first={} ahead={}",
+              shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, int{evict_first},
+              int{reads_ahead});
 }
 
 KernelSpec grouped_kernel(const GroupedShape& shape) {
@@ -83,11 +84,10 @@ GroupedConfig default_grouped_config(const Problem& problem, bool gathers) {
   const kernels::Operands operands = operands_of(problem);
   const int64_t blocks = ceil_div(problem.w.cols, operands.block_depth());
   GroupedConfig config = {{operands, finish_of(problem), gathers}};
-  // Narrow tiles for the short chunks make the tail finer.
-  config.shape.narrow_short_tiles = config.shape.finish != Finish::swiglu;
+  // Narrow tiles for the short chunks make the tail finer, but claiming an item takes as long as a few of their stages.
+  config.shape.narrow_short_tiles = config.shape.finish != Finish::swiglu && blocks > 3;
+  config.short_tiles_per_item = blocks <= 2 ? 2 : 1;
   const int64_t rows_per_expert = problem.out.batches * problem.out.rows / problem.w.batches;
-  // Claiming an item takes about as long as fetching three blocks.
-  config.short_tiles_per_item = blocks <= 3 ? 2 : 1;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
   config.evict_first = rows_per_expert <= 4 * blocks;
   return config;
@@ -106,7 +106,7 @@ void GroupedProduct::launch(const Problem& problem, const std::int32_t* gather, 
   Arena arena(context.workspace);
   const Tensor x = prepare_x(problem, arena, context.stream);
   const kernels::Plan plan = take_plan(problem, arena);
-  kernels::GroupedParams params = {.weights = weight_source(problem.w),
+  kernels::GroupedParams params = {.weights = weight_source(problem.w, grouped_.reads_ahead),
                                    .tokens = {},
                                    .token_rows = {},
                                    .token_scales = block_scales(problem.x),
@@ -141,6 +141,7 @@ Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth)
   add([](GroupedConfig& c) { c.shape.narrow_short_tiles ^= true; });
   add([](GroupedConfig& c) { c.short_tiles_per_item *= 2; });
   add([](GroupedConfig& c) { c.evict_first ^= true; });
+  if (!best.shape.operands.packed()) add([](GroupedConfig& c) { c.reads_ahead ^= true; });
   return result;
 }
 

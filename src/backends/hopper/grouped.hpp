@@ -14,6 +14,7 @@ struct GroupedConfig {
   kernels::GroupedShape shape;
   int short_tiles_per_item = 1;
   bool evict_first = false;
+  bool reads_ahead = false;
 
   [[nodiscard]] std::string name() const;
 };

@@ -37,7 +37,8 @@ std::vector<KernelSpec> default_kernels() {
   for (const kernels::Operands& operands : common_operands()) {
     for (const kernels::StreamShape& shape : default_stream_shapes(operands)) specs.push_back(stream_kernel(shape));
     specs.push_back(tiled_kernel({operands}));
-    specs.push_back(grouped_kernel({.operands = operands, .narrow_short_tiles = true}));
+    for (const bool narrow : {false, true})
+      specs.push_back(grouped_kernel({.operands = operands, .narrow_short_tiles = narrow}));
     specs.push_back(grouped_kernel({operands, kernels::Finish::swiglu, /*gathers=*/true}));
   }
   return specs;

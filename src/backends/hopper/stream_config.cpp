@@ -57,11 +57,12 @@ std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, in
   config.stages = std::min(needed, most / shape.k_groups * shape.k_groups);
   if (config.stages < std::min(needed, std::max(3, 2 * shape.k_groups)) || config.layout().bytes > shared_bytes)
     return std::nullopt;
-  // Prefetching pays only for a block that starts while the previous kernel still runs, and that has
-  // decoding to do: it then starts on that sooner.
-  if (shape.operands.packed() && config.shares_sm() && tile_count(shape, sizes) * split <= sizes.sm_count) {
+  // Prefetching pays only for a block that starts while the previous kernel still runs, and that has more to do than
+  // multiply: it then starts on that sooner.
+  if (bits_of(shape.operands.w) < 16 && config.shares_sm() && tile_count(shape, sizes) * split <= 2 * sizes.sm_count) {
     config.prefetch_stages = ceil_div(16 * kKiB, shape.weight_stage_bytes());
   }
+  config.reads_ahead = shape.depth == 1;  // a deeper stage asks for the neighbouring panel itself
   return config;
 }
 

@@ -12,6 +12,12 @@ MATMILL_DEVICE TokenScales scales_of_part(float lane_scale, int part) {
   return {{shuffle(lane_scale, lane), shuffle(lane_scale, lane + 8)}};
 }
 
+/// A piece, and the token in it whose scales this lane keeps.
+struct LaneTile {
+  Piece piece;
+  int token;
+};
+
 template <bool kScalesBlocks>
 class FlippedScales;
 
@@ -19,9 +25,8 @@ class FlippedScales;
 template <>
 class FlippedScales<true> {
  public:
-  MATMILL_DEVICE void read_first_lap(const TiledParams& p, const Piece& piece, int token) {
-    weight_row_ = weight_scales(p, piece).from(lane_index() % kLapBlocks);
-    token_row_ = token_scales(p, piece, token);
+  MATMILL_DEVICE void read_first_lap(const TiledParams& p, const LaneTile& tile) {
+    move_to(p, tile);
     read(p, p.weights.blocks);
   }
 
@@ -29,15 +34,17 @@ class FlippedScales<true> {
     return scales_of_part(lap_[slot], part);
   }
 
-  MATMILL_DEVICE void read_next_lap(const TiledParams& p, int blocks_left) {
-    weight_row_ = weight_row_.from(kLapBlocks);
-    token_row_ = token_row_.from(kLapBlocks);
+  /// All ways end in one read. The results of several would be merged by a move, which waits for them.
+  MATMILL_DEVICE void read_ahead(const TiledParams& p, int blocks_left, const LaneTile& /*tile*/,
+                                 const LaneTile& next) {
+    if (blocks_left > 0) {
+      weight_row_ = weight_row_.from(kLapBlocks);
+      token_row_ = token_row_.from(kLapBlocks);
+    } else if (next.piece.boxes > 0) {
+      move_to(p, next);
+      blocks_left = p.weights.blocks;
+    }
     read(p, blocks_left);
-  }
-
-  MATMILL_DEVICE void read_in_last_lap(const TiledParams& p, const Piece& /*piece*/, int /*token*/, const Piece& next,
-                                       int next_token) {
-    if (next.boxes > 0) read_first_lap(p, next, next_token);
   }
 
   MATMILL_DEVICE void begin_lap() {
@@ -48,6 +55,11 @@ class FlippedScales<true> {
   MATMILL_DEVICE void apply(const TiledParams& /*p*/, FlippedSums& /*sums*/, int /*part*/) const {}
 
  private:
+  MATMILL_DEVICE void move_to(const TiledParams& p, const LaneTile& tile) {
+    weight_row_ = weight_scales(p, tile.piece).from(lane_index() % kLapBlocks);
+    token_row_ = token_scales(p, tile.piece, tile.token);
+  }
+
   MATMILL_DEVICE void read(const TiledParams& p, int blocks_left) {
     weight_ = lane_index() % kLapBlocks < blocks_left ? *weight_row_.at(0) : 0;
     tokens_ = read_four_scales(p, token_row_, blocks_left);
@@ -64,12 +76,13 @@ class FlippedScales<true> {
 template <>
 class FlippedScales<false> {
  public:
-  MATMILL_DEVICE void read_first_lap(const TiledParams& /*p*/, const Piece& /*piece*/, int /*token*/) {}
+  MATMILL_DEVICE void read_first_lap(const TiledParams& /*p*/, const LaneTile& /*tile*/) {}
   [[nodiscard]] MATMILL_DEVICE TokenScales of_block(int /*slot*/, int /*part*/) const { return {{1, 1}}; }
-  MATMILL_DEVICE void read_next_lap(const TiledParams& /*p*/, int /*blocks_left*/) {}
 
-  MATMILL_DEVICE void read_in_last_lap(const TiledParams& p, const Piece& piece, int token, const Piece& /*next*/,
-                                       int /*next_token*/) {
+  MATMILL_DEVICE void read_ahead(const TiledParams& p, int blocks_left, const LaneTile& tile,
+                                 const LaneTile& /*next*/) {
+    if (blocks_left > 0) return;
+    const auto [piece, token] = tile;
     const Epilogue& epilogue = p.epilogue;
     token_ = read_row_scale(epilogue.token_scale, piece.batch, lesser(token, p.m - 1));
     MATMILL_UNROLL

@@ -18,7 +18,7 @@ class FlippedConsumer {
   MATMILL_DEVICE FlippedConsumer(const TiledParams& params, int warp)
       : p_(params), warp_(warp), stages_(Tile::at(kLayout.barriers), kLapBlocks) {
     find_next(cluster_index());
-    scales_.read_first_lap(p_, next_, lane_token(next_));
+    scales_.read_first_lap(p_, lane_tile(next_));
     begin_next();
   }
 
@@ -61,9 +61,8 @@ class FlippedConsumer {
     return piece.first_token + box_of(part) * kBoxTokens + warp_ % 4 * kWarpTokens;
   }
 
-  /// The token whose scales this lane keeps.
-  [[nodiscard]] MATMILL_DEVICE int lane_token(const Piece& piece) const {
-    return first_token(piece, piece.boxes > 2 ? lane_index() / kWarpTokens : 0) + lane_index() % kWarpTokens;
+  [[nodiscard]] MATMILL_DEVICE LaneTile lane_tile(const Piece& piece) const {
+    return {piece, first_token(piece, piece.boxes > 2 ? lane_index() / kWarpTokens : 0) + lane_index() % kWarpTokens};
   }
 
   /// Runs until a tile of the other height comes. A part's sums are stored during the product that follows their last.
@@ -93,8 +92,7 @@ class FlippedConsumer {
         } else if (i == 1) {
           blocks_left -= kLapBlocks;
           ends_tile = blocks_left <= 0;
-          ends_tile ? scales_.read_in_last_lap(p_, piece_, lane_token(piece_), next_, lane_token(next_))
-                    : scales_.read_next_lap(p_, blocks_left);
+          scales_.read_ahead(p_, blocks_left, lane_tile(piece_), lane_tile(next_));
         } else if (i == kLapBlocks * kParts - 1 && ends_tile) {
           if constexpr (kParts == 2) store_and_clear(sums[0], piece_, 0);
           finished = piece_;
