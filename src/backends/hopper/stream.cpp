@@ -15,14 +15,16 @@ class StreamProduct final : public Product {
 
   void launch(const Problem& problem, const Context& context) const override {
     Arena arena(context.workspace);
+    const auto tile_tokens = static_cast<int32_t>(ceil_div(problem.x.rows, launch_.grid[1]));
     const bool reads_once = launch_.grid[1] == 1 && problem.w.batches == problem.out.batches;
     const kernels::StreamParams params = {
         .weights = weight_source(problem.w, stream_.reads_ahead),
-        .tokens = tensor_map(prepare_x(problem, arena, context.stream), stream_.shape.tokens),
+        .tokens = tensor_map(prepare_x(problem, arena, context.stream), tile_tokens),
         .token_scales = block_scales(problem.x),
         .epilogue = epilogue_of(problem),
         .layout = stream_.layout(),
         .m = static_cast<int32_t>(problem.x.rows),
+        .tile_tokens = tile_tokens,
         .x_batches = static_cast<int32_t>(problem.x.batches),
         .w_batches = static_cast<int32_t>(problem.w.batches),
         .split = stream_.split,

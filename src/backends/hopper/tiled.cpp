@@ -27,9 +27,13 @@ class TiledProduct final : public Product {
 
   void launch(const Problem& problem, const Context& context) const override {
     Arena arena(context.workspace);
+    const Tensor x = prepare_x(problem, arena, context.stream);
+    const kernels::TensorMap tokens = tensor_map(x, kernels::kBoxTokens);
+    const auto last_tokens = static_cast<int>(x.rows % kernels::kBoxTokens);
     const kernels::TiledParams params = {
         .weights = weight_source(problem.w),
-        .tokens = tensor_map(prepare_x(problem, arena, context.stream), kernels::kBoxTokens),
+        .tokens = tokens,
+        .last_tokens = last_tokens == 0 ? tokens : tensor_map(x, last_tokens),
         .out = output_map(problem.out),
         .token_scales = block_scales(problem.x),
         .epilogue = epilogue_of(problem),

@@ -34,10 +34,10 @@ class FlippedBlock {
   }
 
   /// After wgmma_wait(). The scales include the weights'.
-  MATMILL_DEVICE void add_to(FlippedSums& sums, TokenScales scales) {
+  MATMILL_DEVICE void add_to(FlippedSums& sums, TokenScales scales, bool wanted = true) {
     pin(block_);
     MATMILL_UNROLL
-    for (int i = 0; i < kSlabRows; ++i) sums[i] = __fmaf_rn(block_[i], scales.values[i / 2 % 2], sums[i]);
+    for (int i = 0; i < kSlabRows; ++i) add_product_if(wanted, sums[i], block_[i], scales.values[i / 2 % 2]);
     pin(sums);
   }
 

@@ -92,7 +92,7 @@ struct BoxOrigin {
   int batch;
 };
 
-/// Parts of the box outside the tensor arrive as zeros.
+/// Parts of the box outside the tensor arrive as zeros. Such a row takes four times as long as a real one.
 MATMILL_DEVICE void copy_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier done, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -233,6 +233,13 @@ template <int kCount>
 MATMILL_DEVICE void pin(float (&values)[kCount]) {
   MATMILL_UNROLL
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+/// Predicated, where the compiler would branch.
+MATMILL_DEVICE void add_product_if(bool wanted, float& sum, float a, float b) {
+  asm("{.reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0;}"
+      : "+f"(sum)
+      : "f"(a), "f"(b), "r"(int{wanted}));
 }
 
 /// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds two.

@@ -55,8 +55,8 @@ class Stream {
     const unsigned total = ceil_div(p_.weights.blocks, kShape.depth);
     rank_ = blockIdx.x % split;
     tile_ = blockIdx.x / split;
-    first_token_ = blockIdx.y * kShape.tokens;
-    tokens_ = lesser(kShape.tokens, p_.m - first_token_);
+    first_token_ = blockIdx.y * p_.tile_tokens;
+    tokens_ = lesser(p_.tile_tokens, p_.m - first_token_);
     x_batch_ = p_.x_batches > 1 ? blockIdx.z : 0;
     w_batch_ = p_.w_batches > 1 ? blockIdx.z : 0;
     first_stage_ = total * rank_ / split;
@@ -105,11 +105,11 @@ class Stream {
   MATMILL_DEVICE void fetch_operands() const {
     constexpr int kSlabs = kShape.depth * kShape.row_groups;
     constexpr int kPanels = kOperands.panels();
-    constexpr int kBytes = kShape.weight_stage_bytes() + kShape.token_stage_bytes();
+    const int bytes = kShape.weight_stage_bytes() + kShape.depth * kPanels * kPanelBytes * p_.tile_tokens;
     const SlabRow<kOperands> rows[2] = {{p_.weights, w_batch_, row_block(0), p_.eviction},
                                         {p_.weights, w_batch_, row_block(1), p_.eviction}};
     const auto fetch_weights = [&](int slot, int block, Barrier full) {
-      full.arrive_expecting(kBytes);
+      full.arrive_expecting(bytes);
       MATMILL_UNROLL
       for (int i = 0; i < kSlabs; ++i) {
         rows[i / kShape.depth].fetch(slab(slot, i % kShape.depth, i / kShape.depth).weights, block + i % kShape.depth,

@@ -76,6 +76,7 @@ struct StreamParams {
   Epilogue epilogue;
   StreamLayout layout;
   int32_t m;
+  int32_t tile_tokens;  ///< the height of a box. A tile's further rows hold anything, and their sums are never stored
   int32_t x_batches;
   int32_t w_batches;
   int32_t split;

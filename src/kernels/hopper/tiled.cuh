@@ -49,6 +49,7 @@ class Tiled {
     if (thread_index() == kConsumerWarps * kWarpSize) {
       prefetch_weight_map<kShape.operands>(params.weights);
       prefetch_map(params.tokens);
+      prefetch_map(params.last_tokens);
     }
     if (kShape.finish == Finish::direct && thread_index() == kWarpSize) prefetch_map(params.out);
     publish_barriers();

@@ -146,37 +146,46 @@ class TiledFetch {
     const int own_slab = kSharing == Sharing::weights ? rank_in_cluster() : 0;
     const int own_box = kSharing == Sharing::tokens ? rank_in_cluster() : 0;
     const SlabRow<kOperands> rows[2] = {slab_row(tile, own_slab), slab_row(tile, 1)};
-    const int blocks = kShape.flipped() ? round_up(p.weights.blocks, kLapBlocks) : p.weights.blocks;
+    // Transposed tokens have no rows that could be left out.
+    const int tokens = kOperands.x_transposed
+                           ? tile.piece.boxes * kBoxTokens
+                           : greater(lesser(tile.piece.boxes * kBoxTokens, p.m - tile.piece.first_token), 0);
     MATMILL_ROLLED
-    for (int block = 0; block < blocks; ++block) {
+    for (int block = 0; block < p.weights.blocks; ++block) {
       MATMILL_UNROLL
       for (int panel = 0; panel < kPanels; ++panel, stages.advance()) {
         const Slab to = Tile::slab(p, stages.slot(), own_slab, own_box * kBoxTokens);
         const Barrier full = stages.acquire();
-        full.arrive_expecting(tile.piece.boxes * kBoxBytes + (panel == 0 ? 2 * kOperands.slab_bytes() : 0));
+        full.arrive_expecting(tokens * kPanelBytes + (panel == 0 ? 2 * kOperands.slab_bytes() : 0));
         if (panel == 0 && kSharing == Sharing::weights) {
           rows[0].fetch_for_pair(to.weights, block, full);
         } else if (panel == 0) {
           rows[0].fetch(to.weights, block, full);
           rows[1].fetch(to.weights + kOperands.slab_bytes(), block, full);
         }
-        fetch_tokens<kSharing == Sharing::tokens>(tile, block * kPanels + panel, own_box, to.tokens, full);
+        fetch_tokens<kSharing == Sharing::tokens>(tile, block * kPanels + panel, tokens, to.tokens, full);
       }
+    }
+    if constexpr (kShape.flipped()) {
+      MATMILL_ROLLED
+      for (; stages.slot() > 0; stages.advance()) stages.acquire().arrive();  // the rest of the lap stays empty
     }
   }
 
   template <bool kShared>
-  static MATMILL_DEVICE void fetch_tokens(const Tile& tile, int panel, int own_box, SharedAddress to, Barrier full) {
+  static MATMILL_DEVICE void fetch_tokens(const Tile& tile, int panel, int tokens, SharedAddress to, Barrier full) {
     MATMILL_UNROLL
     for (int i = 0; i < kMostBoxes; i += kShared ? 2 : 1) {
-      if (own_box + i >= tile.piece.boxes) break;
-      const int token = tile.piece.first_token + (own_box + i) * kBoxTokens;
+      const int first = ((kShared ? rank_in_cluster() : 0) + i) * kBoxTokens;
+      if (first >= tokens) break;
+      const TensorMap& map = first + kBoxTokens <= tokens ? tile.p.tokens : tile.p.last_tokens;
+      const int token = tile.piece.first_token + first;
       const BoxOrigin origin = kOperands.x_transposed ? BoxOrigin{2 * token, panel * kSlabRows, tile.x_batch()}
                                                       : BoxOrigin{panel * kPanelBytes, token, tile.x_batch()};
       if constexpr (kShared) {
-        copy_box_to_pair(to + i * kBoxBytes, tile.p.tokens, origin, full, Eviction::normal);
+        copy_box_to_pair(to + i * kBoxBytes, map, origin, full, Eviction::normal);
       } else {
-        copy_box(to + i * kBoxBytes, tile.p.tokens, origin, full, Eviction::normal);
+        copy_box(to + i * kBoxBytes, map, origin, full, Eviction::normal);
       }
     }
   }

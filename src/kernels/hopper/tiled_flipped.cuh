@@ -75,11 +75,12 @@ class FlippedConsumer {
     Piece finished = {};
     bool ends_tile = false;
     bool goes_on = true;
-    int blocks_left = p_.weights.blocks;  // after this lap
+    int blocks_left = p_.weights.blocks;
     stages_.wait_until_full();
     MATMILL_ROLLED
     while (goes_on) {
       __builtin_assume(stages_.slot() == 0);
+      const int lap_blocks = blocks_left;  // any further stages hold nothing; their products are dropped
       MATMILL_UNROLL
       for (int i = 0; i < kLapBlocks * kParts; ++i) {
         const int slot = i / kParts;
@@ -105,7 +106,7 @@ class FlippedConsumer {
           Tile::release(p_, stages_);
           stages_.advance();
         }
-        product.add_to(sums[part], block_scales);
+        product.add_to(sums[part], block_scales, slot == 0 || slot < lap_blocks);
         if (part == kParts - 1) stages_.wait_until_full();
       }
     }

@@ -26,8 +26,7 @@ constexpr int kTiledThreads = 3 * kWarpgroupSize;
 constexpr int kBoxTokens = 64;
 constexpr int kMostBoxes = 4;
 constexpr int kWarpTokens = 16;  ///< of a flipped box
-constexpr int kLapBlocks =
-    4;  ///< a flipped tile makes whole laps around a ring of this many stages; zeros fill the last
+constexpr int kLapBlocks = 4;    ///< a flipped tile makes whole laps around a ring of this many stages
 constexpr int kMaxTiledStages = 12;
 
 /// Offsets into shared memory, which starts with the staged output. A stage is one panel deep.
@@ -106,9 +105,10 @@ struct TiledSchedule {
 
 struct TiledParams {
   WeightSource weights;
-  TensorMap tokens;   ///< in boxes of one panel by 64 rows
-  TensorMap out;      ///< the same, or by 16 if flipped; for Finish::direct
-  View token_scales;  ///< fp8_group
+  TensorMap tokens;       ///< in boxes of one panel by 64 rows
+  TensorMap last_tokens;  ///< in boxes of m % 64 rows; the rest of such a box holds anything, and is never stored
+  TensorMap out;          ///< in boxes of 64 rows, or 16 if flipped; for Finish::direct
+  View token_scales;      ///< fp8_group
   Epilogue epilogue;
   TiledLayout layout;
   TiledSchedule schedule;

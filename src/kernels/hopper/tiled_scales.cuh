@@ -15,7 +15,7 @@ MATMILL_DEVICE ScaleRow token_scales(const TiledParams& p, const Piece& piece, i
   return {p.token_scales, piece.batch, lesser(token, p.m - 1)};
 }
 
-/// Reads the first four scales of a row that has `blocks` left. A block past k has a scale of 0.
+/// Reads the first four scales of a row that has `blocks` left.
 MATMILL_DEVICE Words<4> read_four_scales(const TiledParams& p, const ScaleRow& tokens, int blocks) {
   if (p.scales_in_fours) return *reinterpret_cast<const Words<4>*>(tokens.at(0));
   Words<4> scales;

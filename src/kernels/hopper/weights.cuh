@@ -51,17 +51,15 @@ MATMILL_DEVICE void prefetch_weight_map(const WeightSource& source) {
 /// The slabs of 64 weight rows. A lone warp runs only about one instruction in five cycles, and would soon be slower
 /// than memory, so all that does not depend on the block is worked out once.
 ///
-/// A slab past the end of the weights arrives as zeros or, if packed, as a copy of the last one. Either is harmless:
-/// rows past n are never stored, and blocks past k meet tokens of zero.
+/// A slab past n arrives as a copy of the last one, whose sums are never stored. One past k is zeros or, if packed, a
+/// copy too; it meets tokens of zero.
 template <Operands kOperands>
 class SlabRow {
  public:
   MATMILL_DEVICE SlabRow(const WeightSource& source, int batch, int row_block, Eviction eviction)
-      : source_(source), batch_(batch), row_block_(row_block), eviction_(eviction) {
-    if constexpr (kOperands.packed()) {
-      const int64_t row = int64_t{batch} * source.row_blocks + lesser(row_block, source.row_blocks - 1);
-      first_ = source.slabs + row * source.blocks * kSlabBytes;
-    }
+      : source_(source), batch_(batch), row_block_(lesser(row_block, source.row_blocks - 1)), eviction_(eviction) {
+    if constexpr (kOperands.packed())
+      first_ = source.slabs + (int64_t{batch} * source.row_blocks + row_block_) * source.blocks * kSlabBytes;
   }
 
   MATMILL_DEVICE void fetch(SharedAddress to, int block, Barrier done) const {
