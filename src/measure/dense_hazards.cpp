@@ -190,6 +190,11 @@ Cases early_rounding(bool /*small*/) {
       if (is_weight_only(c.format)) c.activation_type = DType::f16;
     }));
   }
+  // Before the bias, where rows are not whole vectors.
+  const Case biased = with(dense_case(bf16, 23, 272, 1504), [](Case& c) { c.bias_type = DType::bf16; });
+  cases.push_back(with(biased, [](Case& c) { c.x.offset = 2; }));
+  cases.push_back(with(biased, [](Case& c) { c.out.padding = 2; }));
+  cases.push_back(with(biased, [](Case& c) { c.n = 314; }));
   return cases;
 }
 

@@ -169,6 +169,14 @@ TEST(CublasLtRoutes, OnlyWhatIsNeededIsStaged) {
   EXPECT_EQ(preferred(square(Format::int4)).summary, "decode-w-bf16");
 }
 
+TEST(CublasLtRoutes, ABiasIsAddedInFloat32WhereRowsAreNotWholeVectors) {
+  const Case biased = with(square(Format::bf16, 256), [](Case& c) { c.bias_type = DType::bf16; });
+  EXPECT_EQ(preferred(biased).summary, "direct");
+  EXPECT_EQ(preferred(with(biased, [](Case& c) { c.x.offset = 2; })).summary, "epilogue");
+  EXPECT_EQ(preferred(with(biased, [](Case& c) { c.out.padding = 2; })).summary, "epilogue");
+  EXPECT_EQ(preferred(with(biased, [](Case& c) { c.n = 314; })).summary, "epilogue");
+}
+
 TEST(CublasLtRoutes, FollowTheCard) {
   EXPECT_EQ(preferred(square(Format::nvfp4)).summary, "decode-x-bf16+decode-w-bf16+alpha");
   EXPECT_EQ(preferred(with(square(Format::nvfp4), [](Case& c) { c.packed = false; }), 100).summary,

@@ -53,4 +53,8 @@ constexpr bool may_drop_tail(std::int64_t k, std::int64_t splits) {
   return splits > 1 && k % splits != 0 && (k % 64 != 0 || k / splits % 64 == 0);
 }
 
+/// Whether an algorithm rounds the product to the output's type, and only then adds the bias. These are the ones that
+/// cuBLASLt 13.1 has for operands that are not aligned to 16 bytes.
+constexpr bool rounds_before_bias(std::int32_t algorithm_id) { return algorithm_id == 23 || algorithm_id == 24; }
+
 }  // namespace matmill::cublaslt

@@ -239,6 +239,10 @@ std::vector<Algorithm> Operation::Descriptors::ask(cublasLtReductionScheme_t red
     const cublasLtMatmulHeuristicResult_t& result = results[i];
     if (result.state != CUBLAS_STATUS_SUCCESS) continue;
     if (may_drop_tail(gemm.k, setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM))) continue;
+    if (gemm.has_bias && gemm.out.type != DType::f32 &&
+        rounds_before_bias(setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_ID))) {
+      continue;
+    }
     usable.push_back(
         {std::bit_cast<decltype(Algorithm::opaque)>(result.algo), result.workspaceSize, name_of(result.algo)});
   }

@@ -37,13 +37,16 @@ std::uint32_t alignment_of(const View& view, int64_t batches) {
   return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(view.data) | step | kMostAlignment);
 }
 
-/// What FP8 and FP4 products ask of every matrix.
-bool has_vector_rows(const Tensor& tensor) {
+/// Along the contiguous axis.
+bool has_whole_vectors(const Tensor& tensor) {
   const Matrix matrix = as_matrix(tensor);
   const int64_t per_vector = kVectorBytes * 8 / bits_of(matrix.type);
-  return !tensor.packed && matrix.leading_dimension != 0 && matrix.row_major && matrix.alignment >= kVectorBytes &&
-         matrix.leading_dimension % per_vector == 0 && tensor.cols % per_vector == 0;
+  return !tensor.packed && matrix.leading_dimension != 0 && matrix.alignment >= kVectorBytes &&
+         matrix.leading_dimension % per_vector == 0 && (matrix.row_major ? tensor.cols : tensor.rows) % per_vector == 0;
 }
+
+/// What FP8 and FP4 products ask of every matrix.
+bool has_vector_rows(const Tensor& tensor) { return as_matrix(tensor).row_major && has_whole_vectors(tensor); }
 
 bool has_tensor_scale(const Tensor& tensor) {
   return tensor.encoding == Encoding::fp8_tensor || tensor.encoding == Encoding::nvfp4;
@@ -161,6 +164,15 @@ bool can_write_directly(const Problem& problem, const Plan& plan, bool batched) 
   if (problem.x.rows % plan.x.row_multiple != 0 || problem.w.rows % plan.w.row_multiple != 0) return false;
   if (!fits_alpha(problem.x, plan.x, batched) || !fits_alpha(problem.w, plan.w, batched)) return false;
   if (problem.bias.data == nullptr) return true;
+  // The kernels for other operands round a 16-bit product before they add the bias.
+  const auto is_read_in_vectors = [](const Tensor& tensor, const OperandPlan& operand) {
+    return operand.values == Staging::none ? has_whole_vectors(tensor) : tensor.cols % 8 == 0;
+  };
+  if (!narrow && out.type != DType::f32 &&
+      !(has_whole_vectors(problem.out) && is_read_in_vectors(problem.x, plan.x) &&
+        is_read_in_vectors(problem.w, plan.w))) {
+    return false;
+  }
   const DType bias_type = narrow && out.type == DType::f32 ? DType::bf16 : out.type;
   return problem.bias.type == bias_type && problem.bias.col_stride == 1 &&
          alignment_of(problem.bias, problem.out.batches) >= kVectorBytes;
