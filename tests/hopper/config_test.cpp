@@ -124,6 +124,19 @@ TEST(HopperConfigs, AHalfEmptyLastWaveIsCutInTwo) {
   EXPECT_GT(schedule.pieces - schedule.whole_tiles, 60);
 }
 
+TEST(HopperConfigs, AnOddSplitIsListedWhereItIsTheGreatestThatFitsOneWave) {
+  std::set<int> splits;
+  for (const StreamConfig& config : stream_shortlist({{}, Finish::direct, 8, 20 * 64, 8192, 1, 132})) {
+    if (config.shape.row_groups == 1) splits.insert(config.split);
+  }
+  EXPECT_THAT(splits, testing::ElementsAre(4, 5, 8));  // the card holds 22 clusters of five, and 17 of six
+}
+
+TEST(HopperConfigs, FewTokensStayInL2AndManyDoNot) {
+  EXPECT_TRUE(default_tiled_config({{}, Finish::direct, 4096, 7168, 2048, 1, 132}).streams_weights);
+  EXPECT_FALSE(default_tiled_config({{}, Finish::direct, 4096, 7168, 8192, 1, 132}).streams_weights);
+}
+
 TEST(HopperOffers, FewRowsStreamAndManyAreTiled) {
   EXPECT_THAT(default_config(bf16_problem(3, 464, 232)), StartsWith("stream 8x"));
   EXPECT_THAT(default_config(bf16_problem(3000, 5120, 2880)), StartsWith("tiled"));

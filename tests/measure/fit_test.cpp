@@ -30,7 +30,7 @@ hopper::Heuristics planted() {
   heuristics.costs.exchange *= 12;
   heuristics.costs.tiled_launch /= 4;
   heuristics.costs.tensor_per_token *= 2;
-  heuristics.crossovers.fill({16, 16, hopper::Crossover::kNever});
+  heuristics.crossovers.fill({16, 16, {1, 100, 1e9, 1, 1, 1, 1e9}});
   return heuristics;
 }
 
@@ -122,7 +122,7 @@ TEST(Fit, LearnsAPlantedCardOnWeightsItHasNotSeen) {
   EXPECT_LT(mean_regret(samples.left_out, fitted), 1.01);
   EXPECT_EQ(fitted.crossovers[0].narrow_rows, 16);
   EXPECT_EQ(fitted.crossovers[3].narrow_rows, shipped_heuristics().crossovers[3].narrow_rows);
-  EXPECT_EQ(fitted.costs.tiled_promote, shipped_heuristics().costs.tiled_promote);
+  EXPECT_EQ(fitted.costs.tiled_flipped, shipped_heuristics().costs.tiled_flipped);
 }
 
 TEST(Fit, WritesTheShippedHeuristicsAsTheyStand) {

@@ -56,7 +56,7 @@ def _measure(native: Row, method: dict[str, Any], device: torch.device) -> Itera
         except Exception as refusal:  # other libraries refuse a case in all sorts of ways
             row |= {"status": "unsupported", "reason": f"{type(refusal).__name__}: {refusal}".splitlines()[0][:150]}
 
-    timings = iter(time_in_turns(rotations, method))
+    timings = iter(time_in_turns(rotations, method, device))
     for row in rows:
         if row["status"] == "ok":
             row["time_us"], row["ci95_us"] = next(timings)

@@ -57,7 +57,20 @@ class Rotation:
         return start.elapsed_time(end) * 1e3 / (repeats * len(self))
 
 
-def time_in_turns(rotations: list[Rotation], method: dict[str, Any]) -> list[Estimate]:
+def _settle_launch_latency(device: torch.device) -> None:
+    """Bursts of ordinary launches leave the card in the slower of its two states, as in the command."""
+    if device.type != "cuda":
+        return
+    scratch, streams = torch.zeros(2**16, device=device), (torch.cuda.current_stream(), torch.cuda.Stream())
+    for burst in range(24):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[burst % 2]):
+            for _ in range(16):
+                scratch.add_(0)
+    torch.cuda.synchronize()
+
+
+def time_in_turns(rotations: list[Rotation], method: dict[str, Any], device: torch.device) -> list[Estimate]:
     def repeats_for(rotation: Rotation) -> int:
         rotation.time_us(max(1, math.ceil(method["warmup"] / len(rotation))))
         if method["iterations"]:
@@ -68,6 +81,7 @@ def time_in_turns(rotations: list[Rotation], method: dict[str, Any]) -> list[Est
         time.sleep(method["rest_ms"] / 1e3)
         return rotation.time_us(repeats)
 
+    _settle_launch_latency(device)
     counts = [repeats_for(rotation) for rotation in rotations]
     rounds = [list(map(window, rotations, counts)) for _ in range(method["windows"])]
     return [estimate(list(samples)) for samples in zip(*rounds, strict=True)]

@@ -15,6 +15,7 @@ int resident_clusters(int sm_count, int cluster, int blocks_per_sm);
 
 double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostModel& model);
 double expected_ns(const TiledConfig& config, const Sizes& sizes, const CostModel& model);
+double expected_ns(const RivalModel& rival, const Sizes& sizes);
 
 /// The configuration with the least expected time; `configs` is not empty.
 template <class Config>

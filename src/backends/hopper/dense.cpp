@@ -1,6 +1,7 @@
 #include "backends/hopper/dense.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "backends/hopper/cost.hpp"
 #include "backends/hopper/grouped.hpp"
@@ -94,6 +95,13 @@ std::vector<DenseConfig> dense_shortlist(const Sizes& sizes) {
   if (sizes.m <= kMostStreamedRows) std::ranges::copy(stream_shortlist(sizes), std::back_inserter(configs));
   if (considers_tiles(sizes)) std::ranges::copy(tiled_shortlist(sizes), std::back_inserter(configs));
   return configs;
+}
+
+double least_expected_ns(const Sizes& sizes, const CostModel& model) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const DenseConfig& config : dense_shortlist(sizes))
+    least = std::min(least, std::visit([&](const auto& c) { return expected_ns(c, sizes, model); }, config));
+  return least;
 }
 
 bool beats_cublaslt(const Problem& problem, const GpuInfo& gpu) {

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "backends/candidate.hpp"
+#include "backends/hopper/heuristics.hpp"
 #include "backends/hopper/stream_config.hpp"
 #include "backends/hopper/tiled_config.hpp"
 
@@ -21,5 +22,8 @@ inline std::string name_of(const DenseConfig& config) {
 /// For a product with no transposed operand, epilogue or option, the default is the first of these with the least
 /// expected time.
 std::vector<DenseConfig> dense_shortlist(const Sizes& sizes);
+
+/// Of any of those.
+double least_expected_ns(const Sizes& sizes, const CostModel& model);
 
 }  // namespace matmill::hopper

@@ -119,8 +119,9 @@ kernels::Finish finish_of(const Problem& problem) {
 }
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
-  return {operands_of(problem), finish_of(problem),  problem.x.rows, problem.w.rows,
-          problem.w.cols,       problem.out.batches, gpu.sm_count,   gpu.memory_gbps};
+  return {operands_of(problem), finish_of(problem), problem.x.rows,
+          problem.w.rows,       problem.w.cols,     problem.out.batches,
+          gpu.sm_count,         gpu.memory_gbps,    is_four_bit(problem.x.encoding)};
 }
 
 std::vector<kernels::Operands> common_operands() {

@@ -104,15 +104,16 @@ struct Arrangement {
   int depth;
 };
 
-/// The few that together come closest to the best of all, over a broad sweep of sizes.
+/// The few that together come closest to the best of all, over a broad sweep of sizes; the most useful first.
 std::vector<Arrangement> default_arrangements(const Operands& operands, int tokens) {
   if (operands.weight_only()) {
-    if (tokens <= 32) return {{1, 3, 1}, {1, 2, 2}, {2, 2, 2}};
-    if (tokens == 64) return {{1, 2, 1}, {2, 1, 1}, {1, 3, 1}};
-    return {{1, 2, 1}, {2, 1, 1}};
+    if (tokens <= 16) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 2}, {1, 1, 1}};
+    if (tokens == 32) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 1}};
+    if (tokens == 64) return {{1, 2, 1}, {2, 1, 1}, {1, 1, 1}};
+    return {{1, 3, 1}, {2, 1, 1}, {1, 1, 1}};
   }
-  if (tokens <= 32) return {{1, 1, 2}, {2, 1, 1}};
-  if (tokens == 64) return {{1, 1, 2}, {1, 2, 2}, {2, 1, 1}};
+  if (tokens <= 32) return {{1, 1, 2}, {2, 1, 1}, {1, 2, 2}};
+  if (tokens == 64) return {{1, 1, 2}, {2, 1, 1}, {1, 2, 1}, {1, 1, 1}};
   return {{1, 1, 1}, {2, 1, 1}, {2, 1, 2}};
 }
 
@@ -125,6 +126,14 @@ std::vector<StreamShape> default_shapes(const Sizes& sizes, int tokens) {
   return shapes;
 }
 
+/// Shorter tiles fill the card with less splitting of k, but read the weights again from L2.
+void add_shorter_shapes(const Sizes& sizes, std::vector<StreamShape>& shapes) {
+  if (sizes.m <= 32) return;
+  const std::vector<StreamShape> shorter = default_shapes(sizes, tile_tokens(sizes.m) / 2);
+  const std::ptrdiff_t count = sizes.m > 64 && shorter.size() > 1 ? 2 : 1;
+  shapes.insert(shapes.end(), shorter.begin(), shorter.begin() + count);
+}
+
 std::vector<StreamShape> all_shapes(const Sizes& sizes) {
   std::vector<StreamShape> shapes;
   for (const auto& [row_groups, k_groups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {2, 1}, {1, 4}, {2, 2}}) {
@@ -133,8 +142,7 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
     for (const int depth : {1, 2})
       shapes.push_back(make_shape(sizes, tile_tokens(sizes.m), row_groups, k_groups, depth));
   }
-  // Shorter tiles fill the card with less splitting of k, but read the weights again from L2.
-  if (sizes.m > 32) std::ranges::copy(default_shapes(sizes, tile_tokens(sizes.m) / 2), std::back_inserter(shapes));
+  add_shorter_shapes(sizes, shapes);
   return shapes;
 }
 
@@ -163,7 +171,9 @@ LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes) {
 }
 
 std::vector<StreamConfig> stream_shortlist(const Sizes& sizes) {
-  return configs_of(default_shapes(sizes, tile_tokens(sizes.m)), sizes);
+  std::vector<StreamShape> shapes = default_shapes(sizes, tile_tokens(sizes.m));
+  add_shorter_shapes(sizes, shapes);
+  return configs_of(shapes, sizes);
 }
 
 StreamConfig default_stream_config(const Sizes& sizes) { return fastest(stream_shortlist(sizes), sizes); }

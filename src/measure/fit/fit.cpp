@@ -12,43 +12,67 @@ namespace {
 using hopper::CostModel;
 using hopper::Crossover;
 using hopper::Heuristics;
+using hopper::RivalModel;
 
+template <class Model>
 struct Constant {
   const char* name;
-  double CostModel::*member;
+  double Model::*member;
 };
 
-#define MATMILL_CONSTANT(member) \
-  Constant { #member, &CostModel::member }
-constexpr std::array kConstants = {MATMILL_CONSTANT(memory_share),
-                                   MATMILL_CONSTANT(l2_rate),
-                                   MATMILL_CONSTANT(sm_rate),
-                                   MATMILL_CONSTANT(latency),
-                                   MATMILL_CONSTANT(tensor_per_token),
-                                   MATMILL_CONSTANT(promote_per_token),
-                                   MATMILL_CONSTANT(decode),
-                                   MATMILL_CONSTANT(slab_latency),
-                                   MATMILL_CONSTANT(stage_latency),
-                                   MATMILL_CONSTANT(launch),
-                                   MATMILL_CONSTANT(alone),
-                                   MATMILL_CONSTANT(wave),
-                                   MATMILL_CONSTANT(exchange),
-                                   MATMILL_CONSTANT(per_part),
-                                   MATMILL_CONSTANT(inbox_rate),
-                                   MATMILL_CONSTANT(store_rate),
-                                   MATMILL_CONSTANT(tiled_launch),
-                                   MATMILL_CONSTANT(tiled_block),
-                                   MATMILL_CONSTANT(tiled_tensor),
-                                   MATMILL_CONSTANT(tiled_promote),
-                                   MATMILL_CONSTANT(tiled_box),
-                                   MATMILL_CONSTANT(sharpness)};
+#define MATMILL_CONSTANT(Model, member) \
+  Constant<Model> { #member, &Model::member }
+constexpr std::array kCostConstants = {MATMILL_CONSTANT(CostModel, memory_share),
+                                       MATMILL_CONSTANT(CostModel, reread),
+                                       MATMILL_CONSTANT(CostModel, l2_rate),
+                                       MATMILL_CONSTANT(CostModel, sm_rate),
+                                       MATMILL_CONSTANT(CostModel, latency),
+                                       MATMILL_CONSTANT(CostModel, issue_stage),
+                                       MATMILL_CONSTANT(CostModel, issue_copy),
+                                       MATMILL_CONSTANT(CostModel, tensor_per_token),
+                                       MATMILL_CONSTANT(CostModel, promote_per_token),
+                                       MATMILL_CONSTANT(CostModel, block_scale_per_token),
+                                       MATMILL_CONSTANT(CostModel, decode_int4),
+                                       MATMILL_CONSTANT(CostModel, decode_fp4),
+                                       MATMILL_CONSTANT(CostModel, decode_fp8),
+                                       MATMILL_CONSTANT(CostModel, slab_latency),
+                                       MATMILL_CONSTANT(CostModel, stage_latency),
+                                       MATMILL_CONSTANT(CostModel, launch),
+                                       MATMILL_CONSTANT(CostModel, alone),
+                                       MATMILL_CONSTANT(CostModel, crowded),
+                                       MATMILL_CONSTANT(CostModel, bunching),
+                                       MATMILL_CONSTANT(CostModel, odd_bunching),
+                                       MATMILL_CONSTANT(CostModel, decoded_bunching),
+                                       MATMILL_CONSTANT(CostModel, last_wave),
+                                       MATMILL_CONSTANT(CostModel, crowded_split),
+                                       MATMILL_CONSTANT(CostModel, wave),
+                                       MATMILL_CONSTANT(CostModel, exchange),
+                                       MATMILL_CONSTANT(CostModel, per_part),
+                                       MATMILL_CONSTANT(CostModel, inbox_rate),
+                                       MATMILL_CONSTANT(CostModel, store_rate),
+                                       MATMILL_CONSTANT(CostModel, tiled_launch),
+                                       MATMILL_CONSTANT(CostModel, tiled_pair),
+                                       MATMILL_CONSTANT(CostModel, tiled_block),
+                                       MATMILL_CONSTANT(CostModel, tiled_tensor),
+                                       MATMILL_CONSTANT(CostModel, tiled_flipped),
+                                       MATMILL_CONSTANT(CostModel, tiled_decode),
+                                       MATMILL_CONSTANT(CostModel, tiled_box),
+                                       MATMILL_CONSTANT(CostModel, power),
+                                       MATMILL_CONSTANT(CostModel, sharpness)};
+constexpr std::array kRivalConstants = {
+    MATMILL_CONSTANT(RivalModel, launch),          MATMILL_CONSTANT(RivalModel, memory_share),
+    MATMILL_CONSTANT(RivalModel, products_per_sm), MATMILL_CONSTANT(RivalModel, block),
+    MATMILL_CONSTANT(RivalModel, split),           MATMILL_CONSTANT(RivalModel, ragged),
+    MATMILL_CONSTANT(RivalModel, decode_share)};
 #undef MATMILL_CONSTANT
-static_assert(sizeof(CostModel) == kConstants.size() * sizeof(double), "list every constant of the cost model");
+static_assert(sizeof(CostModel) == kCostConstants.size() * sizeof(double), "list every constant of the cost model");
+static_assert(sizeof(RivalModel) == kRivalConstants.size() * sizeof(double), "list every constant of cuBLASLt's model");
 
 /// A configuration that is expected to be 2.5% slower is picked e times less often by the smoothed choice.
 constexpr double kChoiceExponent = 40;
 /// Predicting times keeps the constants meaningful beyond the sizes that were swept; picking well matters more.
 constexpr double kTimeErrorWeight = 0.3;
+constexpr double kLargeMissWeight = 8;
 constexpr double kPriorWeight = 1e-4;
 /// Users forgive a missed gain sooner than a default that is slower than cuBLASLt.
 constexpr double kLossWeight = 3;
@@ -59,7 +83,11 @@ double expected_us(const TimedConfig& timed, const Sample& sample, const CostMod
 
 double squared_log(double ratio) { return std::log(ratio) * std::log(ratio); }
 
-/// The logarithm of the regret, smoothed so that it has a slope, plus the error of the times near the best.
+/// What a choice costs that takes `ratio` times as long as the best. One large miss counts for more than many small
+/// ones.
+double penalty(double ratio) { return std::log(ratio) + kLargeMissWeight * squared_log(ratio); }
+
+/// The penalty of the choice, smoothed so that it has a slope, plus the error of the times near the best.
 double cost_loss(const Sample& sample, const CostModel& costs) {
   const double best_us = std::ranges::min_element(sample.shortlist, {}, &TimedConfig::us)->us;
   std::vector<double> expected;
@@ -74,7 +102,7 @@ double cost_loss(const Sample& sample, const CostModel& costs) {
     const double share = std::pow(least / expected[i], kChoiceExponent);
     const double relevance = 1 / (slowdown * slowdown);
     shares += share;
-    regrets += share * std::log(slowdown);
+    regrets += share * penalty(slowdown);
     relevances += relevance;
     errors += relevance * squared_log(expected[i] / sample.shortlist[i].us);
   }
@@ -84,59 +112,84 @@ double cost_loss(const Sample& sample, const CostModel& costs) {
 double to_three_digits(double value) { return std::stod(text("{:.3g}", value)); }
 
 /// A pattern search: scales each constant in turn for as long as that helps, then does so in finer steps.
-CostModel fit_costs(std::span<const Sample> samples, const CostModel& start) {
+template <class Model, class Constants, class Loss>
+Model minimize(const Model& start, const Constants& constants, const Loss& data_loss) {
   constexpr int kMostRoundsPerStep = 12;
-  const auto loss_of = [&](const CostModel& costs) {
-    double loss = 0;
-    for (const Sample& sample : samples) loss += cost_loss(sample, costs) / static_cast<double>(samples.size());
-    for (const auto [name, member] : kConstants) loss += kPriorWeight * squared_log(costs.*member / start.*member);
+  const auto loss_of = [&](const Model& model) {
+    double loss = data_loss(model);
+    for (const auto [name, member] : constants) loss += kPriorWeight * squared_log(model.*member / start.*member);
     return loss;
   };
-  CostModel best = start;
+  Model best = start;
   double least = loss_of(best);
-  const auto improves = [&](double CostModel::*member, double factor) {
-    CostModel costs = best;
-    costs.*member = to_three_digits(costs.*member * factor);
-    const double loss = loss_of(costs);
+  const auto improves = [&](double Model::*member, double factor) {
+    Model model = best;
+    model.*member = to_three_digits(model.*member * factor);
+    const double loss = loss_of(model);
     if (!(loss < least - 1e-6)) return false;
-    best = costs;
+    best = model;
     least = loss;
     return true;
   };
-  for (const double step : {1.3, 1.1, 1.03, 1.01}) {
+  for (const double step : {2.0, 1.3, 1.1, 1.03, 1.5, 1.1, 1.03, 1.01}) {
     bool moved = true;
     for (int round = 0; moved && round < kMostRoundsPerStep; ++round) {
       moved = false;
-      for (const auto [name, member] : kConstants) moved |= improves(member, step) || improves(member, 1 / step);
+      for (const auto [name, member] : constants) moved |= improves(member, step) || improves(member, 1 / step);
     }
   }
   return best;
 }
 
-/// The three limits cover separate sizes, so each is fitted by itself. A tie keeps the present value.
+CostModel fit_costs(std::span<const Sample> samples, const CostModel& start) {
+  return minimize(start, kCostConstants, [&](const CostModel& costs) {
+    double loss = 0;
+    for (const Sample& sample : samples) loss += cost_loss(sample, costs) / static_cast<double>(samples.size());
+    return loss;
+  });
+}
+
+/// A sample in the choice between our default and cuBLASLt's.
+struct Contest {
+  const Sample* sample;
+  double expected_ns;  ///< ours
+  double stake;        ///< what taking ours costs
+};
+
+/// What the choices cost, smoothed like cost_loss(), plus the error of cuBLASLt's times.
+double crossover_loss(const std::vector<Contest>& contests, const Crossover& crossover) {
+  double loss = 0;
+  for (const auto& [sample, ours_ns, stake] : contests) {
+    const double rival_ns = expected_ns(crossover.rival, sample->sizes);
+    const double share =
+        crossover.has_few_rows(sample->sizes) ? 1 : 1 / (1 + std::pow(ours_ns / rival_ns, kChoiceExponent));
+    loss += share * stake + kTimeErrorWeight * squared_log(rival_ns / 1e3 / sample->cublaslt_us);
+  }
+  return loss / static_cast<double>(std::max<std::size_t>(contests.size(), 1));
+}
+
+/// The limits on rows and cuBLASLt's model are fitted in turn. A tie keeps the present value.
 Crossover fit_crossover(std::span<const Sample> samples, const CostModel& costs, std::size_t index, Crossover best) {
-  std::vector<std::pair<hopper::Sizes, double>> stakes;  // what taking our kernel costs
+  std::vector<Contest> contests;
   for (const Sample& sample : samples) {
     if (hopper::crossover_index(sample.format) != index) continue;
-    const double slowdown = std::log(default_config(sample, costs).us / sample.cublaslt_us);
-    stakes.emplace_back(sample.sizes, slowdown > 0 ? kLossWeight * slowdown : slowdown);
+    const TimedConfig& ours = default_config(sample, costs);
+    const double slowdown = ours.us / sample.cublaslt_us;
+    contests.push_back({&sample, expected_us(ours, sample, costs) * 1e3,
+                        slowdown > 1 ? kLossWeight * penalty(slowdown) : -penalty(1 / slowdown)});
   }
-  const auto loss_of = [&](const Crossover& crossover) {
-    double loss = 0;
-    for (const auto& [sizes, stake] : stakes) loss += crossover.favours_ours(sizes) ? stake : 0;
-    return loss;
-  };
-  const auto choose = [&](int64_t Crossover::*member, std::initializer_list<int64_t> values) {
-    for (const int64_t value : values) {
-      Crossover crossover = best;
-      crossover.*member = value;
-      if (loss_of(crossover) < loss_of(best)) best = crossover;
+  for (int round = 0; round < 2; ++round) {
+    best.rival = minimize(best.rival, kRivalConstants, [&](const RivalModel& rival) {
+      return crossover_loss(contests, {best.narrow_rows, best.wide_rows, rival});
+    });
+    for (const auto member : {&Crossover::narrow_rows, &Crossover::wide_rows}) {
+      for (const int64_t rows : {0, 8, 16, 32, 64, 128, 256, 512, 1024}) {
+        Crossover other = best;
+        other.*member = rows;
+        if (crossover_loss(contests, other) < crossover_loss(contests, best)) best = other;
+      }
     }
-  };
-  for (const auto member : {&Crossover::narrow_rows, &Crossover::wide_rows}) {
-    choose(member, {0, 8, 16, 32, 64, 128, 256, 512, 1024});
   }
-  choose(&Crossover::large_outputs, {Crossover::kNever, 1 << 26, 1 << 24, 1 << 22, 1 << 20});
   return best;
 }
 
@@ -167,11 +220,15 @@ Heuristics fit_heuristics(std::span<const Sample> samples, const Heuristics& sta
 
 std::string source_of(const Heuristics& heuristics, const std::string& card) {
   std::string costs;
-  for (const auto [name, member] : kConstants) costs += text("      .{} = {},\n", name, heuristics.costs.*member);
+  for (const auto [name, member] : kCostConstants) costs += text("      .{} = {},\n", name, heuristics.costs.*member);
   std::string crossovers;
-  for (const auto [narrow, wide, large] : heuristics.crossovers) {
-    crossovers += text("      Crossover{{.narrow_rows = {}, .wide_rows = {}, .large_outputs = {}}},\n", narrow, wide,
-                       large == Crossover::kNever ? "Crossover::kNever" : std::to_string(large));
+  for (const auto& [narrow, wide, rival] : heuristics.crossovers) {
+    std::string constants;
+    for (const auto [name, member] : kRivalConstants)
+      constants += text("              .{} = {},\n", name, rival.*member);
+    crossovers +=
+        text("      Crossover{{\n          {},\n          {},\n          RivalModel{{\n{}          }},\n      }},\n",
+             narrow, wide, constants);
   }
   return text(R"(// The heuristics for the {}. `scripts/refit` replaces this file.
 #include "backends/hopper/heuristics.hpp"
