@@ -30,6 +30,13 @@ unsigned atomicMax(unsigned*, unsigned);
 float __fmaf_rn(float, float, float);
 float __fmul_rn(float, float);
 float __fdividef(float, float);
+struct Extent {
+  unsigned x;
+};
+unsigned __clusterRelativeBlockRank();
+Extent __clusterIdx();
+Extent __clusterGridDimInClusters();
+__attribute__((const)) unsigned __isGlobal(const void*);
 std::size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(std::size_t);
 
