@@ -60,11 +60,16 @@ kernels::TiledSchedule tiled_schedule(const TiledConfig& config, const Sizes& si
   const int32_t late = tiles % clusters;
   const int cuts = late == 0 ? 1 : ceil_div(config.boxes, ceil_div(config.boxes, clusters / late));
   const int32_t pieces = tiles - late + late * cuts;
-  return {config.sharing, std::min(clusters, pieces),
-          boxes,          config.boxes,
-          row_tiles,      columns,
-          config.band,    tiles - late,
-          cuts,           pieces};
+  return {.sharing = config.sharing,
+          .clusters = std::min(clusters, pieces),
+          .all_boxes = boxes,
+          .boxes = config.boxes,
+          .row_tiles = row_tiles,
+          .columns = columns,
+          .band = config.band,
+          .whole_tiles = tiles - late,
+          .cuts = cuts,
+          .pieces = pieces};
 }
 
 std::vector<TiledConfig> tiled_shortlist(const Sizes& sizes) {
