@@ -109,6 +109,11 @@ TEST(HopperConfigs, TiledSchedulesCoverEveryBoxOnce) {
         const kernels::Piece piece = schedule.piece(block / schedule.cluster(), block % schedule.cluster());
         ASSERT_EQ(piece.boxes, schedule.piece(block / schedule.cluster(), 0).boxes);
         const int64_t first = piece.first_token / kernels::kBoxTokens;
+        // Only the second block of a pair may reach past the end, and only along the axis that the pair spans.
+        ASSERT_LT(piece.pair, round_up(pairs, config.sharing == kernels::Sharing::tokens ? 2 : 1));
+        if (piece.boxes > 0) {
+          ASSERT_LE(first + piece.boxes, round_up(boxes, config.sharing == kernels::Sharing::weights ? 2 : 1));
+        }
         for (int64_t box = first; piece.pair < pairs && box < std::min(first + piece.boxes, boxes); ++box)
           ++visits.at((piece.batch * pairs + piece.pair) * boxes + box);
       }
