@@ -9,7 +9,7 @@ function(matmill_wgmma_struct result n weight_type token_type)
   endforeach()
   list(JOIN registers ", " registers)
   list(JOIN outputs ", " outputs)
-  foreach(i RANGE 4)
+  foreach(i RANGE 5)
     math(EXPR in${i} "${count} + ${i}")
   endforeach()
   if(weight_type MATCHES "^e")
@@ -33,9 +33,10 @@ struct Wgmma<${n}, DType::${weight_type}, DType::${token_type}> {
 ")
   if(depth EQUAL 16)
     string(APPEND ${result} "\
-  static MATMILL_DEVICE void from_registers(float (&d)[${count}], const uint32_t (&a)[4], uint64_t b) {
-    asm volatile(\"${op}, {%${in0}, %${in1}, %${in2}, %${in3}}, %${in4}, 1, 1, 1, 0;\"
-                 : ${outputs} : \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b));
+  static MATMILL_DEVICE void from_registers(float (&d)[${count}], const uint32_t (&a)[4], uint64_t b, int add) {
+    asm volatile(\"{.reg .pred p; setp.ne.b32 p, %${in5}, 0; \"
+                 \"${op}, {%${in0}, %${in1}, %${in2}, %${in3}}, %${in4}, p, 1, 1, 0;}\"
+                 : ${outputs} : \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b), \"r\"(add));
   }
 ")
   endif()
@@ -44,7 +45,7 @@ endfunction()
 
 function(matmill_write_wgmma path)
   set(structs "")
-  foreach(n 8 16 32 64 96 128 192 256)
+  foreach(n 8 16 24 32 40 48 56 64 72 80 88 96 104 112 120 128 192 256)
     foreach(types "f16;f16" "bf16;bf16" "e4m3;e4m3" "e4m3;e5m2" "e5m2;e4m3" "e5m2;e5m2")
       if(n GREATER 128 AND types MATCHES "^e") # promoted sums need their registers twice
         continue()

@@ -132,7 +132,9 @@ Exit run_check(const CheckOptions& options, Console& console) {
       const Case& spec = cases[i];
       console.progress(i, cases.size(), spec.suite);
       if (options.verbose) console.line(text("{}: {}", spec.suite, summary(spec)));
-      const measure::CaseOutcome outcome = checker.run(spec);
+      const measure::CaseOutcome outcome = checker.run(spec, [&](const std::string& contender) {
+        if (options.verbose) console.line("  " + contender);
+      });
       show(spec, outcome, console);
       all.add(outcome);
       kind.add(outcome);

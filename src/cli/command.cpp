@@ -131,7 +131,7 @@ void add_check_flags(CLI::App& app, CheckOptions& options) {
   app.add_flag("--defaults-only", options.defaults_only, "Only each back end's default candidate");
   app.add_flag("--skip-large", options.skip_large, "Leave out the cases with offsets past 2^31");
   app.add_flag("--quiet", options.quiet, "Print only failures and the summary");
-  app.add_flag("--verbose", options.verbose, "Name each case before it runs");
+  app.add_flag("--verbose", options.verbose, "Name each case and candidate before it runs");
 }
 
 void add_tune_flags(CLI::App& app, TuneOptions& options) {

@@ -19,7 +19,7 @@ enum class Data {
   varied,       ///< normal, with magnitudes that differ between rows and blocks, so that a misplaced scale shows
   ones,         ///< every value and scale is 1, and the result is exact
   single_one,   ///< the weight is zero but for one element
-  every_scale,  ///< the rows of an NVFP4 weight run through all 127 non-negative scale codes
+  every_scale,  ///< the rows of an FP4 weight run through its scale codes: for NVFP4, all 127 non-negative ones
 };
 
 /// How an operand departs from the canonical layout. Distances are in elements.

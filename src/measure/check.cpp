@@ -54,7 +54,7 @@ void Checker::run(const Case& spec, Workload& workload, const Contender& contend
   }
 }
 
-CaseOutcome Checker::run(const Case& spec) {
+CaseOutcome Checker::run(const Case& spec, const std::function<void(const std::string&)>& announce) {
   const Device device = stream_.device();
   CaseOutcome outcome;
   try {
@@ -69,7 +69,10 @@ CaseOutcome Checker::run(const Case& spec) {
       std::ranges::move(filter_.narrow(std::move(lineup)).contenders, std::back_inserter(contenders));
     }
     if (!contenders.empty()) workload->prepare();
-    for (const Contender& contender : contenders) run(spec, *workload, contender, outcome);
+    for (const Contender& contender : contenders) {
+      if (announce) announce(title_of(contender));
+      run(spec, *workload, contender, outcome);
+    }
   } catch (const Error& error) {
     stop_if_faulted(device, spec, "preparing it", error);
     if (error.code() == ErrorCode::unavailable) throw;

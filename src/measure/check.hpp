@@ -1,6 +1,7 @@
 // Correctness only: runs every contender of a case twice and judges both results.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -34,8 +35,8 @@ class Checker {
   Checker(Device device, CandidateFilter filter, int replays = 0)
       : stream_(device), filter_(std::move(filter)), replays_(replays) {}
 
-  /// Throws DeviceFault.
-  CaseOutcome run(const Case& spec);
+  /// Throws DeviceFault. `announce` is given each contender's title before it runs.
+  CaseOutcome run(const Case& spec, const std::function<void(const std::string&)>& announce = {});
 
   /// One direct call and one replayed from a graph, with different garbage in the workspace. Both must be right and
   /// have the same bits. `workload` is prepared.

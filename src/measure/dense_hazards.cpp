@@ -15,7 +15,7 @@ Cases row_counts(bool /*small*/) {
   for (const Format format : all_formats()) {
     for (const int64_t m : {1, 7, 16, 17, 64, 65, 129, 300}) cases.push_back(dense(format, m, 256, 512));
   }
-  for (const int64_t m : {2, 8, 9, 24, 32, 33, 48, 63, 96, 128, 192, 256, 257}) {
+  for (const int64_t m : {2, 8, 9, 24, 32, 33, 48, 55, 63, 80, 88, 96, 100, 112, 119, 128, 192, 256, 257}) {
     for (const Format format : {bf16, fp8_block, int4}) cases.push_back(dense(format, m, 384, 384));
   }
   return cases;
@@ -204,7 +204,11 @@ Cases tiny_scales(bool /*small*/) {
     c.out_type = DType::f32;
   });
   return {base, with(base, [](Case& c) { c.activation_type = DType::f16; }),
-          with(base, [](Case& c) { c.format = nvfp4; })};
+          with(base, [](Case& c) { c.format = nvfp4; }), with(base, [](Case& c) { c.format = mxfp4_a16; }),
+          with(base, [](Case& c) {
+            c.format = mxfp4_a16;
+            c.m = 100;
+          })};
 }
 
 Cases fp8_accumulation(bool small) {

@@ -66,6 +66,10 @@ Cases skewed_routing(bool small) {
   for (const Format format : {bf16, fp8_block, nvfp4_a16}) {
     cases.push_back(grouped(format, Grouping::offsets, recorded_rows(small ? 18 : 128), small ? 128 : 768, 640));
     cases.push_back(grouped(format, Grouping::offsets, {8, 16, 24, 32, 48, 96, 128, 129, 256, 257, 300}, 128, 128));
+    cases.push_back(with(grouped(format, Grouping::offsets, {97, 3, 128, 250}, 328, 384), [](Case& c) {
+      c.bias_type = DType::f32;
+      c.out_type = DType::f16;
+    }));
   }
   return cases;
 }

@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::size_t kCopyAlignment = 512;
 constexpr int kE4m3ScaleCodes = 127;
+/// The scales under which the squares of the reference stay normal float32 numbers.
+constexpr int kLeastE8m0Code = 79;
+constexpr int kE8m0Codes = 95;
 
 Extents scale_extents(const Tensor& tensor) { return {tensor.batches, scale_rows(tensor), scale_cols(tensor)}; }
 
@@ -126,7 +129,9 @@ void Operand::fill_with_ones() const {
 void Operand::cycle_scale_codes() const {
   std::vector<uint8_t> codes(span_bytes(tensor_.scales, scale_extents(tensor_)));
   for (int64_t i = 0; i < std::ssize(codes); ++i) {
-    codes[i] = static_cast<uint8_t>(i / scale_cols(tensor_) % kE4m3ScaleCodes);
+    const int64_t row = i / scale_cols(tensor_);
+    codes[i] = static_cast<uint8_t>(tensor_.encoding == Encoding::mxfp4 ? kLeastE8m0Code + row % kE8m0Codes + i % 3
+                                                                        : row % kE4m3ScaleCodes);
   }
   copy_and_wait(device_, tensor_.scales.data, codes.data(), codes.size());
 }

@@ -40,14 +40,15 @@ struct LastRows {
     if (is_grouped(whole)) problem.groups.index = memory.upload(std::vector{0, lead, end, end});
   }
 
-  /// The first and the last of those rows, from an f32 output.
-  [[nodiscard]] std::vector<uint32_t> sample() const {
-    const Tensor& out = problem.out;
-    const int64_t count = std::min(m, kSampledRows) * out.cols;
-    const auto* end = static_cast<const uint32_t*>(out.values.data) + out.rows * out.cols;
-    std::vector<uint32_t> bits(2 * count);
-    copy_and_wait(problem.device, bits.data(), end - m * out.cols, count * sizeof(float));
-    copy_and_wait(problem.device, bits.data() + count, end - count, count * sizeof(float));
+  [[nodiscard]] int64_t row_bytes() const { return problem.out.cols * bits_of(problem.out.values.type) / 8; }
+
+  /// The first and the last of those rows.
+  [[nodiscard]] std::vector<std::byte> sample() const {
+    const int64_t count = std::min(m, kSampledRows) * row_bytes();
+    const auto* end = static_cast<const std::byte*>(problem.out.values.data) + problem.out.rows * row_bytes();
+    std::vector<std::byte> bits(2 * count);
+    copy_and_wait(problem.device, bits.data(), end - m * row_bytes(), count);
+    copy_and_wait(problem.device, bits.data() + count, end - count, count);
     return bits;
   }
 };
@@ -77,12 +78,12 @@ void expect_invariant(const Case& spec, Device device) {
   const Problem& whole = product.workload.problem();
   const std::vector<LastRows> parts = parts_of(whole, product.memory);
   run(whole);
-  std::vector<std::vector<uint32_t>> expected(parts.size());
+  std::vector<std::vector<std::byte>> expected(parts.size());
   std::ranges::transform(parts, expected.begin(), &LastRows::sample);
   ASSERT_EQ(product.verify().fault, "") << summary(spec) << " by " << explain(whole).config;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Problem& problem = parts[i].problem;
-    fill_bytes(device, problem.out.values.data, 0xFF, problem.out.rows * problem.out.cols * sizeof(float));
+    fill_bytes(device, problem.out.values.data, 0xFF, problem.out.rows * parts[i].row_bytes());
     run(problem);
     EXPECT_TRUE(parts[i].sample() == expected[i])
         << summary(spec) << " by " << explain(whole).config << " differs at m = " << parts[i].m << " by "
@@ -112,6 +113,14 @@ TEST(GpuBatchInvariance, HoldsInEveryFormatFromOneRowTo4096) {
     for (Case spec : {invariant(measure::dense_case(format, kRows, 512, 4096)), grouped(format, kRows, 512, 2048)}) {
       spec.epilogue.activation = Activation::swiglu;
       spec.bias_type = DType::bf16;
+      cases.push_back(spec);
+    }
+  }
+  // A 16-bit output has kernels of its own, in which tall FP8 tiles swap their operands.
+  for (const Format format : {Format::bf16, Format::fp8_row, Format::fp8_block, Format::int4}) {
+    for (Case spec : {invariant(measure::dense_case(format, kRows, 8192, 1024)), grouped(format, kRows, 4096, 1024)}) {
+      spec.out_type = DType::f16;
+      spec.bias_type = DType::f32;
       cases.push_back(spec);
     }
   }

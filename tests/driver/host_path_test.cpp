@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "backends/cases.hpp"
+#include "core/file.hpp"
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
 #include "driver/fake/cuda.hpp"
@@ -175,6 +176,19 @@ TEST_F(FakeDriver, TheSampleForSanitizersLaunchesEveryFamilyOfKernels) {
   for (const KernelSpec& spec : measure::measuring_kernels()) {
     EXPECT_THAT(entry_name(spec), testing::StartsWith("measuring_"));
   }
+}
+
+TEST_F(FakeDriver, WarmFailsWhereTheCacheCannotKeepItsKernels) {
+  const auto warm = [] {
+    const ScratchFolder folder;
+    const std::string problems = folder / "untuned.csv";
+    write_file_atomically(problems, "GemmTunableOp_BFloat16_TN,tn_256_16_512\n");
+    setenv("MATMILL_CACHE_DIR", problems.c_str(), 1);  // no folder can be made below a file
+    const Outcome outcome = command("warm --device cuda " + problems);
+    std::cerr << outcome.err;
+    return static_cast<int>(outcome.status);
+  };
+  expect_in_new_process(warm, static_cast<int>(Exit::machine_lacks), "kernels could not be kept");
 }
 
 TEST_F(FakeDriver, WhatWasCompiledAheadIsNotCompiledAgain) {

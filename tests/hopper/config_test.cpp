@@ -73,6 +73,9 @@ TEST(HopperConfigs, EveryStreamConfigKeepsTheKernelsRules) {
       ASSERT_EQ(config.stages % shape.k_groups, 0);
       ASSERT_LE(config.split, total);
       ASSERT_GE(shape.blocks_per_sm, 1);
+      const auto tile_tokens = static_cast<int>(ceil_div(sizes.m, stream_launch(config, sizes).grid[1]));
+      ASSERT_GE(shape.height_for(tile_tokens), tile_tokens);
+      ASSERT_LE(shape.height_for(tile_tokens), shape.tokens);
       ASSERT_TRUE(shape.finish == Finish::direct || shape.row_groups == 2);
     }
     ASSERT_EQ(configs.back().split * configs.back().shape.k_groups, 1);

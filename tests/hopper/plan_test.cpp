@@ -3,8 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "support/simt_emulator.hpp"
@@ -18,14 +20,14 @@ std::vector<WorkItem> items_of(const GroupIndex& groups, const ItemOrder& order,
   std::vector<Chunk> short_ones(groups.segments());
   const Plan plan = {&header, tall.data(), short_ones.data(), capacity};
   emulate<PlanGroups>(1, {groups, plan});
-  EXPECT_EQ(header.items_taken, 0);
+  for (const int32_t taken : header.items_taken) EXPECT_EQ(taken, 0);
   std::vector<WorkItem> items;
   for (WorkItem item; (item = order.item(plan, header, static_cast<int>(items.size()))).tiles > 0;)
     items.push_back(item);
   return items;
 }
 
-TEST(HopperPlan, CoversEveryRowAndTileOnce) {
+TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
   std::minstd_rand random(1);
   for (int round = 0; round < 40; ++round) {
     const int experts = round == 0 ? 1024 : 1 + static_cast<int>(random() % 20);
@@ -35,9 +37,12 @@ TEST(HopperPlan, CoversEveryRowAndTileOnce) {
     const int rows = offsets.back();
     const ItemOrder order = {{1 + round % 4, 1}, {1 + round % 7, 1 + round % 3}};
     std::vector<std::vector<int>> visits(rows);
+    std::array<int, 2> latest_experts = {};
     for (const WorkItem& item :
          items_of({IndexKind::offsets, offsets.data(), experts, rows}, order, rows / 128 + experts)) {
       ASSERT_GT(item.rows, 0);
+      ASSERT_GE(item.expert, std::exchange(latest_experts.at(item.tall), item.expert));
+      ASSERT_EQ(item.is_only_chunk != 0, item.rows == offsets[item.expert + 1] - offsets[item.expert]);
       ASSERT_LE(item.rows, item.tall ? kMaxChunkRows : kMaxShortRows);
       ASSERT_GE(item.first_row, offsets[item.expert]);
       ASSERT_LE(item.first_row + item.rows, offsets[item.expert + 1]);

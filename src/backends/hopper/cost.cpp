@@ -44,10 +44,11 @@ double decode_ns(const Operands& operands, const CostModel& model) {
 }
 
 /// A warpgroup's work on a slab, beside the tensor cores'.
-double lane_ns(const kernels::StreamShape& shape, const CostModel& model) {
+double lane_ns(const kernels::StreamShape& shape, int height, const CostModel& model) {
+  if (shape.operands.scales_slab_sums(height)) return model.decode_unscaled;
   if (bits_of(shape.operands.x) != 8) return decode_ns(shape.operands, model);
   const bool scales_tokens = shape.operands.scales_token_blocks() && !shape.flipped();
-  return shape.tokens * (model.promote_per_token + (scales_tokens ? model.block_scale_per_token : 0));
+  return height * (model.promote_per_token + (scales_tokens ? model.block_scale_per_token : 0));
 }
 
 struct Occupancy {
@@ -92,10 +93,11 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
   const auto [load, waves, start] = occupancy_of(config, grid / config.split, sizes, model);
   const int64_t stages = ceil_div(ceil_div(blocks_of(sizes), shape.depth), config.split);
   const double tokens = real(round_up(ceil_div(sizes.m, y), 8));
+  const int height = shape.height_for(static_cast<int>(tokens));
 
   const double stage_bytes = shape.weight_stage_bytes() + shape.token_stage_bytes() * tokens / shape.tokens;
-  const double tensor = model.tensor_per_token * std::max(shape.tokens, 24) * operands.panels();
-  const double lanes = lane_ns(shape, model);
+  const double tensor = model.tensor_per_token * std::max(height, 24) * operands.panels();
+  const double lanes = lane_ns(shape, height, model);
   const double slabs = real(stages * shape.depth * shape.row_groups);
   const double stage_chain = model.stage_latency + shape.depth * (model.slab_latency + tensor + lanes);
   const double issue = model.issue_stage + model.issue_copy * shape.depth * (shape.row_groups + operands.panels());

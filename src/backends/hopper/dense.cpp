@@ -90,6 +90,10 @@ Offer offer_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   return first;
 }
 
+double expected_ns(const DenseConfig& config, const Sizes& sizes, const CostModel& model) {
+  return std::visit([&](const auto& known) { return expected_ns(known, sizes, model); }, config);
+}
+
 std::vector<DenseConfig> dense_shortlist(const Sizes& sizes) {
   std::vector<DenseConfig> configs;
   if (sizes.m <= kMostStreamedRows) std::ranges::copy(stream_shortlist(sizes), std::back_inserter(configs));
@@ -99,8 +103,7 @@ std::vector<DenseConfig> dense_shortlist(const Sizes& sizes) {
 
 double least_expected_ns(const Sizes& sizes, const CostModel& model) {
   double least = std::numeric_limits<double>::infinity();
-  for (const DenseConfig& config : dense_shortlist(sizes))
-    least = std::min(least, std::visit([&](const auto& c) { return expected_ns(c, sizes, model); }, config));
+  for (const DenseConfig& config : dense_shortlist(sizes)) least = std::min(least, expected_ns(config, sizes, model));
   return least;
 }
 

@@ -19,6 +19,8 @@ inline std::string name_of(const DenseConfig& config) {
   return std::visit([](const auto& known) { return known.name(); }, config);
 }
 
+double expected_ns(const DenseConfig& config, const Sizes& sizes, const CostModel& model);
+
 /// For a product with no transposed operand, epilogue or option, the default is the first of these with the least
 /// expected time.
 std::vector<DenseConfig> dense_shortlist(const Sizes& sizes);

@@ -15,6 +15,7 @@ using kernels::GroupedShape;
 
 constexpr int kNarrowRows = 2 * kernels::kSlabRows;
 constexpr int kWideRows = 4 * kernels::kSlabRows;
+constexpr int kPrefetchBytes = 96 << 10;  // an SM's share of what memory delivers while the plan is made
 
 /// The groups count rows of the output, since x may be gathered.
 GroupIndex output_groups(const Problem& problem) {
@@ -27,12 +28,6 @@ GroupIndex output_groups(const Problem& problem) {
 int64_t tall_capacity(const Problem& problem) {
   return 2 * problem.out.batches * ceil_div(problem.out.rows, kernels::kMaxChunkRows) +
          output_groups(problem).segments();
-}
-
-kernels::Plan take_plan(const Problem& problem, Arena& arena) {
-  const int64_t capacity = tall_capacity(problem);
-  return {arena.take<kernels::PlanHeader>(1), arena.take<kernels::Chunk>(capacity),
-          arena.take<kernels::Chunk>(output_groups(problem).segments()), static_cast<int32_t>(capacity)};
 }
 
 kernels::ItemOrder item_order(const Problem& problem, const GroupedConfig& config) {
@@ -56,9 +51,9 @@ void set_tokens(kernels::GroupedParams& params, const Tensor& x, const std::int3
 }  // namespace
 
 std::string GroupedConfig::name() const {
-  return text("grouped short_width={} tiles_per_item={} evict_first={} ahead={}",
-              shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, int{evict_first},
-              int{reads_ahead});
+  return text("grouped short_width={} tiles_per_item={} prefetch={} evict_first={} ahead={}",
+              shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, prefetch_stages,
+              int{evict_first}, int{reads_ahead});
 }
 
 KernelSpec grouped_kernel(const GroupedShape& shape) {
@@ -80,6 +75,12 @@ std::string grouped_refusal(const Problem& problem) {
   return {};
 }
 
+kernels::Plan take_plan(const Problem& problem, Arena& arena) {
+  const int64_t capacity = tall_capacity(problem);
+  return {arena.take<kernels::PlanHeader>(1), arena.take<kernels::Chunk>(capacity),
+          arena.take<kernels::Chunk>(output_groups(problem).segments()), static_cast<int32_t>(capacity)};
+}
+
 GroupedConfig default_grouped_config(const Problem& problem, bool gathers) {
   const kernels::Operands operands = operands_of(problem);
   const int64_t blocks = ceil_div(problem.w.cols, operands.block_depth());
@@ -90,6 +91,8 @@ GroupedConfig default_grouped_config(const Problem& problem, bool gathers) {
   const int64_t rows_per_expert = problem.out.batches * problem.out.rows / problem.w.batches;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
   config.evict_first = rows_per_expert <= 4 * blocks;
+  // With fewer rows, too many of the first experts have none.
+  if (rows_per_expert >= 2) config.prefetch_stages = ceil_div(kPrefetchBytes, config.shape.weight_bytes());
   return config;
 }
 
@@ -102,10 +105,22 @@ GroupedProduct::GroupedProduct(const Problem& problem, const GpuInfo& gpu, const
   take_plan(problem, arena_);
 }
 
-void GroupedProduct::launch(const Problem& problem, const std::int32_t* gather, const Context& context) const {
+void GroupedProduct::launch(const Problem& problem, const Context& context) const {
   Arena arena(context.workspace);
   const Tensor x = prepare_x(problem, arena, context.stream);
   const kernels::Plan plan = take_plan(problem, arena);
+  write_plan(problem, plan, context.stream);
+  launch(problem, x, plan, 0, nullptr, context.stream);
+}
+
+void GroupedProduct::write_plan(const Problem& problem, const kernels::Plan& plan, void* stream) const {
+  plan_.get(problem.device)
+      .launch({.threads = kernels::PlanGroups::kThreads}, kernels::PlanGroups::Params{output_groups(problem), plan},
+              stream);
+}
+
+void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
+                            const std::int32_t* gather, void* stream) const {
   kernels::GroupedParams params = {.weights = weight_source(problem.w, grouped_.reads_ahead),
                                    .tokens = {},
                                    .token_rows = {},
@@ -113,18 +128,18 @@ void GroupedProduct::launch(const Problem& problem, const std::int32_t* gather, 
                                    .epilogue = epilogue_of(problem),
                                    .plan = plan,
                                    .order = item_order(problem, grouped_),
+                                   .experts = static_cast<int32_t>(problem.w.batches),
+                                   .prefetch_stages = grouped_.prefetch_stages,
+                                   .counter = counter,
                                    .evict_first = grouped_.evict_first,
                                    .x_per_expert = problem.x.batches > 1,
                                    .releases_next = releases_next(problem)};
   set_tokens(params, x, gather);
-  plan_.get(problem.device)
-      .launch({.threads = kernels::PlanGroups::kThreads}, kernels::PlanGroups::Params{output_groups(problem), plan},
-              context.stream);
   kernel_.get(problem.device)
       .launch({{static_cast<unsigned>(sm_count_), 1, 1},
                kernels::kGroupedThreads,
                static_cast<unsigned>(grouped_layout(grouped_.shape).bytes)},
-              params, context.stream);
+              params, stream);
 }
 
 Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
@@ -141,6 +156,10 @@ Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth)
   add([](GroupedConfig& c) { c.shape.narrow_short_tiles ^= true; });
   add([](GroupedConfig& c) { c.short_tiles_per_item *= 2; });
   add([](GroupedConfig& c) { c.evict_first ^= true; });
+  if (best.prefetch_stages > 0) {
+    add([](GroupedConfig& c) { c.prefetch_stages = 0; });
+    add([](GroupedConfig& c) { c.prefetch_stages *= 2; });
+  }
   if (!best.shape.operands.packed()) add([](GroupedConfig& c) { c.reads_ahead ^= true; });
   return result;
 }

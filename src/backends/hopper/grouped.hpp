@@ -13,6 +13,7 @@ namespace matmill::hopper {
 struct GroupedConfig {
   kernels::GroupedShape shape;
   int short_tiles_per_item = 1;
+  int prefetch_stages = 0;  ///< at most one for each warp
   bool evict_first = false;
   bool reads_ahead = false;
 
@@ -25,16 +26,23 @@ KernelSpec plan_kernel();
 /// The rule of the grouped kernel that `problem` breaks, or an empty string.
 std::string grouped_refusal(const Problem& problem);
 
+kernels::Plan take_plan(const Problem& problem, Arena& arena);
+
 GroupedConfig default_grouped_config(const Problem& problem, bool gathers = false);
 
 class GroupedProduct final : public Product {
  public:
   GroupedProduct(const Problem& problem, const GpuInfo& gpu, const GroupedConfig& config);
 
-  void launch(const Problem& problem, const Context& context) const override { launch(problem, nullptr, context); }
+  void launch(const Problem& problem, const Context& context) const override;
 
-  /// Row r of the output comes from row gather[r] of x.
-  void launch(const Problem& problem, const std::int32_t* gather, const Context& context) const;
+  /// Lists the work of `problem`, or of any product with the same groups, in a plan from take_plan().
+  void write_plan(const Problem& problem, const kernels::Plan& plan, void* stream) const;
+
+  /// Each launch on one plan needs a `counter` of its own, 0 or 1. With `gather`, row r of the output comes from row
+  /// gather[r] of x, which is the problem's with no 4-bit codes.
+  void launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
+              const std::int32_t* gather, void* stream) const;
 
  private:
   GroupedConfig grouped_;

@@ -22,6 +22,7 @@ struct CostModel {
   double promote_per_token;      ///< for a slab of FP8
   double block_scale_per_token;  ///< more, for fp8-block that is not flipped
   double decode_int4;            ///< for a slab
+  double decode_unscaled;        ///< int4 whose sums are scaled
   double decode_fp4;
   double decode_fp8;
   double slab_latency;

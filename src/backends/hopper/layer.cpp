@@ -18,6 +18,7 @@ struct Steps {
   Routing routing;
   Problem gate_up;
   Problem down;
+  kernels::Plan plan;  ///< of both
   bool quantizes_x;
   bool quantizes_intermediate;  ///< apart from the first product, which never holds a whole row
 
@@ -36,6 +37,7 @@ struct Steps {
     gate_up = {layer.device, x, layer.w_gate_up, activated, {}, groups, layer.options, {Activation::swiglu}};
     down = {layer.device, intermediate, layer.w_down, arena.take(describe(plain, 1, slots, layer.x.cols)),
             {},           groups,       layer.options};
+    plan = take_plan(down, arena);
   }
 };
 
@@ -44,7 +46,6 @@ class FusedLayer final : public MoeCandidate {
   FusedLayer(const MoeProblem& layer, const Steps& steps, std::size_t steps_bytes, const GpuInfo& gpu)
       : gate_up_(steps.gate_up, gpu, default_grouped_config(steps.gate_up, /*gathers=*/true)),
         down_(steps.down, gpu, default_grouped_config(steps.down)),
-        scratch_bytes_(std::max(gate_up_.workspace_bytes(), down_.workspace_bytes())),
         kernels_(moe_step_kernels(layer)) {
     const auto load = [this](const std::vector<KernelSpec>& more) {
       kernels_.insert(kernels_.end(), more.begin(), more.end());
@@ -75,16 +76,17 @@ class FusedLayer final : public MoeCandidate {
     }
     route(layer, steps.routing, context.stream);
     if (steps.quantizes_x) convert::quantize(layer.device, layer.x, steps.gate_up.x, {}, scratch);
-    gate_up_.launch(steps.gate_up, steps.routing.token_of_slot, scratch);
+    gate_up_.write_plan(steps.gate_up, steps.plan, context.stream);
+    gate_up_.launch(steps.gate_up, steps.gate_up.x, steps.plan, 0, steps.routing.token_of_slot, context.stream);
     if (steps.quantizes_intermediate) convert::quantize(layer.device, activated, steps.down.x, {}, scratch);
-    down_.launch(steps.down, scratch);
+    down_.launch(steps.down, steps.down.x, steps.plan, 1, nullptr, context.stream);
     combine(layer, steps.routing, steps.down.out, context.stream);
   }
 
  private:
   GroupedProduct gate_up_;
   GroupedProduct down_;
-  std::size_t scratch_bytes_;
+  std::size_t scratch_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;
   std::vector<KernelSpec> kernels_;
 };

@@ -105,6 +105,7 @@ kernels::Operands operands_of(const Problem& problem) {
     operands.scale = w.scales.type;
     operands.group_size = w.group_size == 0 ? packed::kSlabCols : w.group_size;
     operands.asymmetric = w.asymmetric;
+    operands.invariant = problem.options.batch_invariant;
   }
   operands.x_transposed = is_transposed(problem.x);
   operands.w_transposed = is_transposed(w);
@@ -139,9 +140,9 @@ std::vector<kernels::Operands> common_operands() {
 std::string spelled(const kernels::Operands& operands) {
   std::string encoding(name(operands.encoding));
   std::ranges::replace(encoding, '-', '_');
-  return text("{{DType::{}, DType::{}, Encoding::{}, DType::{}, {}, {}, {}, {}}}", name(operands.x), name(operands.w),
-              encoding, name(operands.scale), operands.group_size, operands.asymmetric, operands.x_transposed,
-              operands.w_transposed);
+  return text("{{DType::{}, DType::{}, Encoding::{}, DType::{}, {}, {}, {}, {}, {}}}", name(operands.x),
+              name(operands.w), encoding, name(operands.scale), operands.group_size, operands.asymmetric,
+              operands.x_transposed, operands.w_transposed, operands.invariant);
 }
 
 std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static_cast<int>(finish)); }

@@ -19,10 +19,9 @@ class TiledProduct final : public Product {
       : Product(problem, config.name(), tiled_kernel(config.shape)),
         tiled_(config),
         schedule_(tiled_schedule(config, sizes)),
-        layout_(config.layout()),
         launch_({{static_cast<unsigned>(schedule_.clusters * schedule_.cluster()), 1, 1},
                  kernels::kTiledThreads,
-                 static_cast<unsigned>(layout_.bytes),
+                 static_cast<unsigned>(config.layout().bytes),
                  static_cast<unsigned>(schedule_.cluster())}) {}
 
   void launch(const Problem& problem, const Context& context) const override {
@@ -37,7 +36,7 @@ class TiledProduct final : public Product {
         .out = output_map(problem.out),
         .token_scales = block_scales(problem.x),
         .epilogue = epilogue_of(problem),
-        .layout = layout_,
+        .layout = tiled_.layout(),
         .schedule = schedule_,
         .m = static_cast<int32_t>(problem.x.rows),
         .x_batches = static_cast<int32_t>(problem.x.batches),
@@ -56,7 +55,6 @@ class TiledProduct final : public Product {
 
   TiledConfig tiled_;
   kernels::TiledSchedule schedule_;
-  kernels::TiledLayout layout_;
   LaunchShape launch_;
 };
 

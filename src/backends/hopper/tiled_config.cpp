@@ -12,8 +12,6 @@ namespace {
 
 using kernels::Sharing;
 
-constexpr int kUsualBand = 8;
-
 int span(const TiledConfig& config, Sharing sharing) { return config.sharing == sharing ? 2 : 1; }
 
 int32_t all_boxes(const TiledConfig& config, const Sizes& sizes) {
@@ -23,7 +21,7 @@ int32_t all_boxes(const TiledConfig& config, const Sizes& sizes) {
 /// Tokens that can stay in L2 make a single band, past which the weights stream once.
 TiledConfig make_config(const Sizes& sizes, int boxes, Sharing sharing) {
   constexpr int64_t kMostResidentBytes = 16 << 20;
-  TiledConfig config = {{sizes.operands, sizes.finish}, boxes, sharing, kUsualBand};
+  TiledConfig config = {{sizes.operands, sizes.finish}, boxes, sharing};
   const int row_tiles = ceil_div(all_boxes(config, sizes), boxes);
   config.streams_weights = sizes.batches == 1 && row_tiles <= 2 * kUsualBand &&
                            sizes.m * sizes.k * bits_of(sizes.operands.x) / 8 <= kMostResidentBytes;
@@ -50,7 +48,7 @@ kernels::TiledSchedule tiled_schedule(const TiledConfig& config, const Sizes& si
   const int32_t row_tiles = ceil_div(boxes, config.boxes);
   const auto columns = static_cast<int32_t>(ceil_div(sizes.n, 2 * kernels::kSlabRows * span(config, Sharing::tokens)));
   const auto tiles = static_cast<int32_t>(sizes.batches * row_tiles * columns);
-  int clusters = sizes.sm_count / (config.sharing == Sharing::nothing ? 1 : 2);
+  int clusters = sizes.sm_count / cluster_size(config.sharing);
   // Waves of whole columns of a band share more of their reads, which is worth a few idle SMs if it costs no wave.
   const int aligned = clusters / config.band * config.band;
   if (row_tiles >= config.band && aligned > 0 && ceil_div(tiles, aligned) == ceil_div(tiles, clusters) &&

@@ -9,11 +9,13 @@
 
 namespace matmill::hopper {
 
+constexpr int kUsualBand = 8;
+
 struct TiledConfig {
   kernels::TiledShape shape = {};
   int boxes = kernels::kMostBoxes;  ///< of tokens, per tile
   kernels::Sharing sharing = kernels::Sharing::tokens;
-  int band = 1;
+  int band = kUsualBand;
   bool streams_weights = false;  ///< L2 evicts them first
 
   [[nodiscard]] kernels::TiledLayout layout() const { return tiled_layout(shape, boxes); }

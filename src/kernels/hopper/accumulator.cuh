@@ -18,6 +18,20 @@ MATMILL_DEVICE int premultiplied_place(int token) {
   return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
 }
 
+/// Starts the product of two panels in shared memory, given by their descriptors, and adds it to `sums` if `keep`.
+template <DType kA, DType kB, bool kTransposesA = false, bool kTransposesB = false, int kSums>
+MATMILL_DEVICE void multiply_panels(float (&sums)[kSums], uint64_t a, uint64_t b, bool keep) {
+  constexpr int kTransposedStepBytes = kBoxBytes / kStepsPerPanel;
+  wgmma_begin();
+  MATMILL_UNROLL
+  for (int step = 0; step < kStepsPerPanel; ++step) {
+    Wgmma<2 * kSums, kA, kB>::template from_shared<kTransposesA, kTransposesB>(
+        sums, moved(a, step * (kTransposesA ? kTransposedStepBytes : kStepBytes)),
+        moved(b, step * (kTransposesB ? kTransposedStepBytes : kStepBytes)), keep || step > 0);
+  }
+  wgmma_commit();
+}
+
 /// kParts sets of sums, each for 64 weight rows (columns of the output) by kTokens tokens. They come in fragments of 8
 /// tokens: sums 4f to 4f + 3 belong to tokens 8f + lane % 4 * 2 + {0, 1, 0, 1} and to rows warp * 16 + lane / 4 + {0,
 /// 0, 8, 8}.
@@ -25,14 +39,14 @@ template <Operands kOperands, int kTokens, int kParts = 1, Budget kBudget = Budg
 struct Accumulator {
   static constexpr int kFragments = kTokens / 8;
   using Sums = float[4 * kFragments];
+  using Opened = OpenedSlab<kOperands, kTokens, kBudget.decoded_steps>;
   Sums parts[kParts] = {};
 
-  /// May leave the tensor cores at work: call settle() before releasing the slab or reading the sums.
+  /// May leave the tensor cores at work: call settle() before releasing the slab or reading the sums. Calls take the
+  /// parts in turn.
   MATMILL_DEVICE void add(const Slab& slab, int part = 0) {
     if constexpr (kOperands.weight_only()) {
-      const auto decoder = decoder_for<kOperands>(slab);
-      add_decoded(decoder, 0, slab.tokens, part);
-      add_decoded(decoder, 1, slab.tokens + kTokens * kPanelBytes, part);
+      add(Opened(slab), slab, part);
     } else if constexpr (kPromotes) {
       add_promoted(parts[part], slab);
     } else {
@@ -40,33 +54,42 @@ struct Accumulator {
     }
   }
 
+  /// add() for a weight-only slab. Opening it beforehand hides the wait for the slab before.
+  MATMILL_DEVICE void add(const Opened& opened, const Slab& slab, int part = 0) {
+    if constexpr (kScalesSums) scale_block(parts[(part + kParts - 1) % kParts]);
+    Sums& target = kScalesSums ? block_ : parts[part];
+    const uint64_t tokens = held_panel_descriptor(slab.tokens);
+    multiply(target, opened.weights, tokens, !kScalesSums);
+    MATMILL_UNROLL
+    for (int first = kSteps; first < kStepsPerSlab; first += kSteps) {
+      Weights weights;
+      decode_steps(weights, opened.decoder, first);
+      const int bytes = first / kStepsPerPanel * slab.panel_bytes + first % kStepsPerPanel * kStepBytes;
+      multiply(target, weights, moved(tokens, bytes), true);
+    }
+    if constexpr (kScalesSums) {
+      row_scales_[0] = opened.decoder.scale(0);
+      row_scales_[1] = opened.decoder.scale(1);
+      block_waits_ = true;
+    }
+  }
+
   /// Adds one panel of a weight-only slab, decoding some steps while the tensor cores multiply the previous ones.
   /// All earlier panels are done with when it returns.
   template <class Decoder>
-  MATMILL_DEVICE void add_decoded(const Decoder& decoder, int panel, SharedAddress panel_tokens, int part = 0) {
-    constexpr int kSteps = kBudget.decoded_steps;
-    const uint64_t tokens = panel_descriptor(panel_tokens);
+  MATMILL_DEVICE void add_decoded(const Decoder& decoder, int panel, uint64_t tokens, int part = 0) {
     MATMILL_UNROLL
     for (int first = 0; first < kStepsPerPanel; first += kSteps) {
-      uint32_t weights[kSteps][4];
-      MATMILL_UNROLL
-      for (int i = 0; i < 4 * kSteps; ++i) {
-        weights[i / 4][i % 4] = decoder.decode(panel * kStepsPerPanel + first + i / 4, i % 4);
-        asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");  // written before wgmma_begin()
-      }
-      wgmma_begin();
-      MATMILL_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        Wgmma<kTokens, kOperands.x, kOperands.x>::from_registers(parts[part], weights[step],
-                                                                 moved(tokens, (first + step) * kStepBytes));
-      }
-      wgmma_commit();
-      wgmma_wait<1>();
+      Weights weights;
+      decode_steps(weights, decoder, panel * kStepsPerPanel + first);
+      multiply(parts[part], weights, moved(tokens, first * kStepBytes), true);
     }
   }
 
   MATMILL_DEVICE void settle() {
-    if constexpr (!kPromotes) {
+    if constexpr (kScalesSums) {
+      scale_block(parts[kParts - 1]);
+    } else if constexpr (!kPromotes) {
       wgmma_wait<0>();
       MATMILL_UNROLL
       for (Sums& sums : parts) pin(sums);
@@ -75,25 +98,42 @@ struct Accumulator {
 
  private:
   static constexpr bool kPromotes = bits_of(kOperands.x) == 8;
-  static constexpr int kTransposedStepBytes = kBoxBytes / kStepsPerPanel;
+  static constexpr bool kScalesSums = kOperands.scales_slab_sums(kTokens);
+  static constexpr int kSteps = kBudget.decoded_steps;
+  using Weights = uint32_t[kSteps][4];
 
-  Sums block_ = {};  ///< FP8 only
+  Sums block_ = {};  ///< one slab's product, if it is promoted or scaled
+  float row_scales_[2] = {};
+  bool block_waits_ = false;  ///< for those scales
 
   /// False, but the assembler cannot see that. If it could, it would start the next FP8 block in other registers
   /// before this one has been added, and spill.
   static MATMILL_DEVICE bool never(const Slab& slab) { return slab.weights == 0; }
 
   static MATMILL_DEVICE void multiply(Sums& target, const Slab& slab, bool keep) {
-    const uint64_t weights = panel_descriptor(slab.weights);
-    const uint64_t tokens = panel_descriptor(slab.tokens);
+    multiply_panels<kOperands.w, kOperands.x, kOperands.w_transposed, kOperands.x_transposed>(
+        target, panel_descriptor(slab.weights), panel_descriptor(slab.tokens), keep);
+  }
+
+  static MATMILL_DEVICE void multiply(Sums& target, const Weights& weights, uint64_t tokens, bool keep) {
     wgmma_begin();
     MATMILL_UNROLL
-    for (int step = 0; step < kStepsPerPanel; ++step) {
-      Wgmma<kTokens, kOperands.w, kOperands.x>::template from_shared<kOperands.w_transposed, kOperands.x_transposed>(
-          target, moved(weights, step * (kOperands.w_transposed ? kTransposedStepBytes : kStepBytes)),
-          moved(tokens, step * (kOperands.x_transposed ? kTransposedStepBytes : kStepBytes)), keep || step > 0);
+    for (int step = 0; step < kSteps; ++step) {
+      Wgmma<kTokens, kOperands.x, kOperands.x>::from_registers(target, weights[step], moved(tokens, step * kStepBytes),
+                                                               keep || step > 0);
     }
     wgmma_commit();
+    wgmma_wait<1>();
+  }
+
+  MATMILL_DEVICE void scale_block(Sums& sums) {
+    if (!block_waits_) return;
+    wgmma_wait<0>();
+    pin(block_);
+    MATMILL_UNROLL
+    for (int i = 0; i < 4 * kFragments; ++i) sums[i] = __fmaf_rn(block_[i], row_scales_[i / 2 % 2], sums[i]);
+    pin(sums);
+    block_waits_ = false;
   }
 
   /// FP8 tensor cores keep only about 14 bits of a sum, so each block's is added in float32.

@@ -1,7 +1,7 @@
 // Turning a slab of quantized weights into wgmma's A operand, in registers and in the activations' type.
 //
 // A decoder is built once per slab. decode(step, reg) gives register `reg` of the step'th 16 columns: row r for even
-// reg and r + 8 for odd (see packed_layout.cuh).
+// reg and r + 8 for odd (see packed_layout.cuh). The instructions spent here bound the speed of short tiles.
 #pragma once
 
 #include "kernels/hopper/pairs.cuh"
@@ -15,6 +15,7 @@ struct Slab {
   SharedAddress tokens;
   SharedAddress weight_scale;  ///< fp8_block: one float
   SharedAddress token_scales;  ///< fp8_block with FP8 tokens: a float per token
+  int panel_bytes = 0;         ///< weight-only: from the tokens' first panel to their second
 };
 
 constexpr int kStepsPerSlab = 8;
@@ -42,7 +43,7 @@ struct PackedShare {
 };
 
 /// A nibble in the mantissa of 2^mantissa_bits is an exact integer, and so is its distance from the zero point.
-template <Operands kOperands>
+template <Operands kOperands, bool kScaled>
 class Int4Decoder {
   using P = Pair<kOperands.x>;
   using Share = PackedShare<kOperands>;
@@ -66,7 +67,14 @@ class Int4Decoder {
   [[nodiscard]] MATMILL_DEVICE uint32_t decode(int step, int reg) const {
     const int group = Share::group_of(step);
     const uint32_t biased = mask_and_set(share_.code_word(step) >> 4 * reg, 0x000F000FU, kUnitStep);
-    return P::multiply(P::subtract(biased, P::spread(zeros_[group], reg % 2)), P::spread(scales_[group], reg % 2));
+    const uint32_t integers = P::subtract(biased, P::spread(zeros_[group], reg % 2));
+    return kScaled ? P::multiply(integers, P::spread(scales_[group], reg % 2)) : integers;
+  }
+
+  /// What an unscaled decoder leaves out of row r or r + 8.
+  [[nodiscard]] MATMILL_DEVICE float scale(int row) const {
+    static_assert(Share::kScalesPerRow == 1);
+    return decode_half<kOperands.scale>(share_.scales.word[0], row);
   }
 
  private:
@@ -88,13 +96,34 @@ class Fp4Decoder {
   [[nodiscard]] MATMILL_DEVICE uint32_t decode(int step, int reg) const {
     uint32_t codes = packed::e2m1_pair(share_.code_word(step), reg);
     if constexpr (P::kHalf) codes += 7 * (codes & 0x01C001C0U);  // three places up: the values times 2^-14
-    if constexpr (!kNv) codes = P::multiply(codes, P::power_of_two(P::kHalf ? 14 : 126));
-    const int group = Share::group_of(step);
-    const uint32_t bytes = share_.scales.word[group / 2];
-    return P::multiply(codes, P::spread(kNv ? e4m3_scales(bytes, reg % 2) : e8m0_scales(bytes, reg % 2), group % 2));
+    if constexpr (P::kHalf && !kNv) codes = P::multiply(codes, P::power_of_two(14));
+    const uint32_t bytes = scale_bytes(step);
+    return scaled(codes, kNv ? e4m3_scales(bytes, reg % 2) : e8m0_scales(bytes, reg % 2), step);
+  }
+
+  /// For a whole warp. Trained weights seldom have an MXFP4 scale of 2 or more.
+  [[nodiscard]] MATMILL_DEVICE bool has_large_scale() const requires(!kNv && !P::kHalf) {
+    return ballot(((share_.scales.word[0] | share_.scales.word[1]) & 0x80808080U) != 0) != 0;
+  }
+
+  /// Multiplies a result of decode() by the 2^128 that e8m0_scales() leaves out of such a scale. Byte 255 is NaN.
+  [[nodiscard]] MATMILL_DEVICE uint32_t with_large_scale(uint32_t weights, int step, int reg) const {
+    const uint32_t bytes = scale_bytes(step);
+    const uint32_t nan = __vcmpeq2(moved(bytes, reg % 2, 0, 0xFF), 0x00FF00FFU);
+    const uint32_t root = (P::power_of_two(0) + moved(bytes, reg % 2, 6, 0x80)) | nan;
+    return scaled(scaled(weights, root, step), root, step);
   }
 
  private:
+  /// Those of two groups, in both of the thread's rows.
+  [[nodiscard]] MATMILL_DEVICE uint32_t scale_bytes(int step) const {
+    return share_.scales.word[Share::group_of(step) / 2];
+  }
+
+  static MATMILL_DEVICE uint32_t scaled(uint32_t pair, uint32_t two_groups, int step) {
+    return P::multiply(pair, P::spread(two_groups, Share::group_of(step) % 2));
+  }
+
   /// Bytes `row` and `row` + 2, at bit `position` of each half.
   static MATMILL_DEVICE uint32_t moved(uint32_t bytes, int row, int position, uint32_t mask) {
     return (row == 0 ? bytes << position : bytes >> (8 - position)) & 0x00010001U * (mask << position);
@@ -107,7 +136,9 @@ class Fp4Decoder {
     return P::multiply(P::multiply(tiny, P::power_of_two(120)), P::power_of_two(118));
   }
 
+  /// For bf16, the scales without their top bit, times 2^126. They still fit, which saves a multiplication per pair.
   static MATMILL_DEVICE uint32_t e8m0_scales(uint32_t bytes, int row) {
+    if constexpr (!P::kHalf) return moved(bytes, row, 7, 0x7F) + 0x00010001U * (126 << 7);
     const uint32_t powers = __vmaxu2(moved(bytes, row, 7, 0xFF), 0x00400040U);  // byte 0 is the subnormal 2^-127
     return P::template from<DType::bf16>(powers);
   }
@@ -140,15 +171,45 @@ class Fp8Decoder {
   float scale_ = 1;
 };
 
-template <Operands kOperands>
+/// Fills wgmma's A operand for some steps in a row.
+template <int kSteps, class Decoder>
+MATMILL_DEVICE void decode_steps(uint32_t (&weights)[kSteps][4], const Decoder& decoder, int first_step) {
+  const auto fill = [&](auto value_of) {
+    MATMILL_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      uint32_t& pair = weights[i / 4][i % 4];
+      pair = value_of(pair, first_step + i / 4, i % 4);
+      asm volatile("" : "+r"(pair)::"memory");  // written before wgmma_begin()
+    }
+  };
+  fill([&](uint32_t& /*unset*/, int step, int reg) { return decoder.decode(step, reg); });
+  if constexpr (requires { decoder.has_large_scale(); }) {
+    if (__builtin_expect(decoder.has_large_scale(), false))
+      fill([&](uint32_t pair, int step, int reg) { return decoder.with_large_scale(pair, step, reg); });
+  }
+}
+
+/// The decoder for a tile of kTokens.
+template <Operands kOperands, int kTokens>
 MATMILL_DEVICE auto decoder_for(const Slab& slab) {
   if constexpr (kOperands.encoding == Encoding::int4) {
-    return Int4Decoder<kOperands>(slab);
+    return Int4Decoder<kOperands, !kOperands.scales_slab_sums(kTokens)>(slab);
   } else if constexpr (kOperands.packed()) {
     return Fp4Decoder<kOperands>(slab);
   } else {
     return Fp8Decoder<kOperands>(slab);
   }
 }
+
+/// A slab whose first kSteps are decoded.
+template <Operands kOperands, int kTokens, int kSteps>
+struct OpenedSlab {
+  decltype(decoder_for<kOperands, kTokens>(Slab{})) decoder;
+  uint32_t weights[kSteps][4];
+
+  MATMILL_DEVICE explicit OpenedSlab(const Slab& slab) : decoder(decoder_for<kOperands, kTokens>(slab)) {
+    decode_steps(weights, decoder, 0);
+  }
+};
 
 }  // namespace matmill::kernels

@@ -1,8 +1,8 @@
 // FP8 with the operands in their usual roles, where a thread needs two of the tokens' block scales rather than 32.
 #pragma once
 
+#include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/epilogue.cuh"
-#include "kernels/wgmma.cuh"
 
 namespace matmill::kernels {
 
@@ -24,13 +24,15 @@ class FlippedBlock {
  public:
   /// Takes panel descriptors.
   MATMILL_DEVICE void start(uint64_t tokens, uint64_t weights) {
-    wgmma_begin();
-    MATMILL_UNROLL
-    for (int step = 0; step < kStepsPerPanel; ++step) {
-      Wgmma<2 * kSlabRows, kOperands.x, kOperands.w>::template from_shared<false, false>(
-          block_, moved(tokens, step * kStepBytes), moved(weights, step * kStepBytes), step > 0);
-    }
-    wgmma_commit();
+    multiply_panels<kOperands.x, kOperands.w>(block_, tokens, weights, false);
+  }
+
+  /// start(), for the first of two slabs whose block scales are in the ring too. Returns those.
+  MATMILL_DEVICE TokenScales start_staged(const Slab& slab, int first_token) {
+    start(panel_descriptor(slab.tokens + first_token * kPanelBytes), panel_descriptor(slab.weights));
+    const float* const tokens = &shared_at<float>(slab.token_scales) + first_token + flipped_token();
+    const float weight = shared_at<float>(slab.weight_scale);
+    return {{tokens[0] * weight, tokens[8] * weight}};
   }
 
   /// After wgmma_wait(). The scales include the weights'.

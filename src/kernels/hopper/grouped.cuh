@@ -3,6 +3,7 @@
 
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/grouped_fetch.cuh"
+#include "kernels/hopper/grouped_lines.cuh"
 #include "kernels/hopper/rows.cuh"
 
 namespace matmill::kernels {
@@ -26,10 +27,12 @@ class Grouped {
     }
     publish_barriers();
     sync_block();
+    const int warp = uniform(warp_index());
+    if (warp < params.prefetch_stages && elect_one()) Fetch::prefetch_weights(params, warp);
+    sync_warp();
     wait_for_previous_kernel();
     if (params.releases_next) release_next_kernel();
 
-    const int warp = uniform(warp_index());
     if (warp >= kConsumerWarps) {
       shrink_registers<kShape.gathers ? 56 : 40>();
       if (warp == kConsumerWarps) {
@@ -51,6 +54,10 @@ class Grouped {
   static constexpr Operands kOperands = kShape.operands;
   static constexpr int kConsumerWarps = 8;
 
+  static MATMILL_DEVICE SharedAddress staging_of(int warpgroup) {
+    return Tile::at(Tile::kLayout.staging + warpgroup * kStagingBytes);
+  }
+
   static MATMILL_DEVICE void multiply(const Params& p, int warpgroup) {
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem& item, const int32_t* x_rows) {
@@ -64,7 +71,7 @@ class Grouped {
           case 32: task.template run<32>(stages); break;
           case 64: task.template run<64>(stages); break;
           case 96: task.template run<96>(stages); break;
-          default: task.template run<128>(stages);
+          default: task.run_tallest(stages);
         }
       }
     });
@@ -77,6 +84,77 @@ class Grouped {
     const int32_t* x_rows;
     int tile;
     int warpgroup;
+
+    MATMILL_DEVICE void run_tallest(Ring& stages) const {
+      if constexpr (kOperands.scales_token_blocks() && kShape.finish == Finish::direct && !kShape.gathers) {
+        run_flipped(stages);
+      } else {
+        run<kMaxChunkRows>(stages);
+      }
+    }
+
+    /// The warpgroup multiplies half of the tokens by all four slabs; see flipped.cuh.
+    MATMILL_DEVICE void run_flipped(Ring& stages) const {
+      const Tile geometry(p, item.expert, kMaxChunkRows);
+      const int first_token = warpgroup * kSlabRows;
+      FlippedSums halves[2] = {};
+      FlippedBlock<kOperands> block;
+      MATMILL_ROLLED
+      for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
+        stages.wait_until_full();
+        MATMILL_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const TokenScales scales = block.start_staged(geometry.slab(stages.slot(), 0, half), first_token);
+          wgmma_wait<0>();
+          if (half == 1) stages.release();
+          block.add_to(halves[half], scales);
+        }
+      }
+      const LineWriter writer = {{p.epilogue, item.expert, item.first_row, item.rows}, staging_of(warpgroup)};
+      MATMILL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int column = geometry.row_block(tile, 0, half) * kSlabRows;
+        if (p.epilogue.bias.data) add_flipped_bias(halves[half], p.epilogue, item.expert, column);
+        writer.write_flipped(halves[half], first_token, column);
+      }
+    }
+
+    static MATMILL_DEVICE void wait_for(const Ring& stage) {
+      stage.wait_until_full();
+      if constexpr (kShape.gathers) fence_for_async_reads();
+    }
+
+    template <int kHalves, class Sums>
+    MATMILL_DEVICE void add_stages(Sums& sums, const Tile& geometry, Ring& stages) const {
+      MATMILL_ROLLED
+      for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
+        wait_for(stages);
+        MATMILL_UNROLL
+        for (int half = 0; half < 2; ++half) sums.add(geometry.slab(stages.slot(), warpgroup, half), half % kHalves);
+        sums.settle();
+        stages.release();
+      }
+    }
+
+    /// add_stages() for tiles that are bound by decoding, which goes on with the next stage while this one's products
+    /// end. The assembler cannot leave those running from one round of a loop to the next.
+    template <int kHalves, class Sums>
+    MATMILL_DEVICE void add_decoding_ahead(Sums& sums, const Tile& geometry, Ring& stages) const {
+      const auto slab = [&](const Ring& stage, int half) { return geometry.slab(stage.slot(), warpgroup, half); };
+      wait_for(stages);
+      typename Sums::Opened opened(slab(stages, 0));
+      MATMILL_ROLLED
+      for (int left = geometry.stages(); left > 0; --left, stages.advance()) {
+        sums.add(opened, slab(stages, 0));
+        sums.add(slab(stages, 1), kHalves - 1);
+        Ring next = stages;
+        next.advance(left > 1 ? 1 : 0);
+        wait_for(next);
+        opened = typename Sums::Opened(slab(next, 0));
+        sums.settle();
+        stages.release();
+      }
+    }
 
     template <int kTokens>
     MATMILL_DEVICE void run(Ring& stages) const {
@@ -94,15 +172,10 @@ class Grouped {
       constexpr int kEarlyFragments = kShape.gathers && kTokens == kMaxChunkRows ? 4 : 16;
       Accumulator<kOperands, kTokens, kHalves, Budget{.early_fragments = kEarlyFragments}> accumulator;
       auto& halves = accumulator.parts;
-      MATMILL_ROLLED
-      for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
-        stages.wait_until_full();
-        if constexpr (kShape.gathers) fence_for_async_reads();
-        MATMILL_UNROLL
-        for (int half = 0; half < 2; ++half)
-          accumulator.add(geometry.slab(stages.slot(), warpgroup, half), half % kHalves);
-        accumulator.settle();
-        stages.release();
+      if constexpr (kOperands.weight_only() && kTokens <= kMaxShortRows) {
+        add_decoding_ahead<kHalves>(accumulator, geometry, stages);
+      } else {
+        add_stages<kHalves>(accumulator, geometry, stages);
       }
       MATMILL_UNROLL
       for (int half = 0; half < kHalves; ++half) {
@@ -112,7 +185,7 @@ class Grouped {
       }
 
       const OutputTile output = {p.epilogue, item.expert, item.first_row, item.rows};
-      const SharedAddress staging = Tile::at(Tile::kLayout.staging);
+      const SharedAddress staging = staging_of(0);
       if constexpr (kShape.finish == Finish::swiglu) {
         MATMILL_UNROLL
         for (int i = 0; i < kTokens / 2; ++i) halves[0][i] = swiglu(halves[0][i], halves[1][i]);
@@ -122,40 +195,10 @@ class Grouped {
         MATMILL_UNROLL
         for (int half = 0; half < kHalves; ++half) {
           if constexpr (kShape.finish == Finish::direct) {
-            store_lines<kTokens>(halves[half], output, columns[half], staging + warpgroup * kStagingBytes);
+            LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[half], columns[half]);
           } else {
             write_rows<kTokens>(halves[half], pair_writer<kShape.finish>(output, kHalves * tile + half), staging);
           }
-        }
-      }
-    }
-
-    /// Stores the warpgroup's 64 columns in whole 128-byte lines, transposing them in `staging`.
-    template <int kTokens>
-    MATMILL_DEVICE void store_lines(const float (&sums)[kTokens / 2], const OutputTile& output, int first_column,
-                                    SharedAddress staging) const {
-      const int thread = thread_index() % kWarpgroupSize;
-      const int lane = lane_index();
-      const SharedAddress written =
-          staging + (lane / 16 * 8 + lane % 8) * kStagedRowBytes + thread / kWarpSize * 32 + lane / 8 % 2 * 16;
-      const SharedAddress read = staging + thread / 8 * kStagedRowBytes + thread % 8 * sizeof(Words<4>);
-      const int column = first_column + thread % 8 * 8;
-      const int tokens_left = column < p.epilogue.columns ? output.tokens - thread / 8 : 0;
-      uint16_t* const target = output.address(thread / 8, column);
-      MATMILL_UNROLL
-      for (int first = 0; first < kTokens; first += kStagedTokens) {
-        const int end = lesser(first + kStagedTokens, kTokens);
-        sync_threads(1 + warpgroup, kWarpgroupSize);
-        MATMILL_UNROLL
-        for (int token = first; token < end; token += 16) {
-          store_transposed(written + (token - first) * kStagedRowBytes,
-                           round_two_fragments(p.epilogue.out.type, sums + token / 2));
-        }
-        sync_threads(1 + warpgroup, kWarpgroupSize);
-        MATMILL_UNROLL
-        for (int token = first; token < end; token += 16) {
-          const Words<4> line = shared_at<Words<4>>(read + (token - first) * kStagedRowBytes);
-          if (token < tokens_left) *reinterpret_cast<Words<4>*>(target + token * p.epilogue.out.row_stride) = line;
         }
       }
     }

@@ -13,11 +13,25 @@ class GroupedFetch {
  public:
   static constexpr int kRowThreads = kShape.gathers || kOperands.scales_slabs() ? 2 * kWarpSize : 0;
 
+  /// For one thread. While the previous kernel and the plan end, pulls into L2 what the block would read in its
+  /// `stage`th stage if every expert had one tall chunk. Some block soon wants that, unless the expert has no rows.
+  static MATMILL_DEVICE void prefetch_weights(const GroupedParams& p, int stage) {
+    const int number = static_cast<int>(blockIdx.x + gridDim.x * (stage / p.weights.blocks));
+    const Tile geometry(p, number / p.order.tall.tiles, kMaxChunkRows);
+    if (geometry.expert >= p.experts) return;
+    MATMILL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int row_block = geometry.row_block(number % p.order.tall.tiles, i % 2, i / 2);
+      SlabRow<kOperands>(p.weights, geometry.expert, row_block, Eviction::normal)
+          .prefetch_to_l2(stage % p.weights.blocks);
+    }
+  }
+
   /// A block's first item is its own number; the rest come from a counter, as late as still keeps the ring full.
   static MATMILL_DEVICE void schedule(const GroupedParams& p) {
     const PlanHeader header = *p.plan.header;
     const auto take_next = [&p] {
-      const int taken = lane_index() == 0 ? atomic_add(&p.plan.header->items_taken, 1) : 0;
+      const int taken = lane_index() == 0 ? atomic_add(&p.plan.header->items_taken[p.counter], 1) : 0;
       return static_cast<int>(gridDim.x) + uniform(taken);
     };
     uint32_t parity = 0;
@@ -51,7 +65,7 @@ class GroupedFetch {
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
       const Tile geometry(p, item.expert, tile_height(item));
-      const Eviction eviction = p.evict_first && !item.tall ? Eviction::first : Eviction::normal;
+      const Eviction eviction = p.evict_first && item.is_only_chunk ? Eviction::first : Eviction::normal;
       const TensorMap& tokens = p.tokens[tile_kind(item)];
       const int panels = kShape.gathers ? 0 : (geometry.narrow ? 2 : 1) * Tile::kPanels;
       const int panel_bytes = geometry.height * kPanelBytes;
@@ -96,7 +110,7 @@ class GroupedFetch {
                                         {p.token_scales, item.expert, x_rows[second]}};
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
         const ScaleRow weight_scales =
-            slab_scales(p.weights, item.expert, geometry.row_block(tile, thread / 2 % 2, thread % 2));
+            slab_scales(p.weights, item.expert, geometry.row_block(tile, thread % 2, thread / 2 % 2));
         MATMILL_ROLLED
         for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
           const auto block = [&](int half) { return lesser(geometry.block(stage, half), p.weights.blocks - 1); };
@@ -108,7 +122,7 @@ class GroupedFetch {
             if (second < item.rows) token_scales[1].fetch(slab(1).token_scales + 4 * second, block(1));
           }
           if (kOperands.scales_slabs() && thread < 4)
-            weight_scales.fetch(slab(0).weight_scale + 4 * thread, block(thread % 2));
+            weight_scales.fetch(slab(0).weight_scale + 4 * thread, block(thread / 2));
           full.arrive_after_copies();
         }
       }

@@ -46,11 +46,11 @@ struct GroupedTile {
     constexpr int kTokenBytes = kShape.token_bytes();
     constexpr int kScaleBytes = kShape.scale_bytes();
     const int earlier_tokens = narrow ? half * height : 0;
-    const int index = 2 * warpgroup + half;
+    const int index = 2 * half + warpgroup;
     const SharedAddress scales = at(kLayout.scales + slot * kScaleBytes);
     return {at(kLayout.weights + (4 * slot + index) * kSlabBytes),
             at(slot * kTokenBytes + earlier_tokens * kPanels * kPanelBytes), scales + 4 * (kMaxChunkRows + index),
-            scales + 4 * earlier_tokens};
+            scales + 4 * earlier_tokens, height * kPanelBytes};
   }
 
   static MATMILL_DEVICE SharedAddress at(int offset) { return shared_address(shared_memory()) + offset; }

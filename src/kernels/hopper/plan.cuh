@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/groups.cuh"
-#include "kernels/simt.cuh"
+#include "kernels/warp_sums.cuh"
 
 namespace matmill::kernels {
 
@@ -18,10 +18,10 @@ struct alignas(16) Chunk {
 struct alignas(16) PlanHeader {
   int32_t tall_chunks;
   int32_t short_chunks;
-  int32_t items_taken;  ///< the grouped kernel's counter
+  int32_t items_taken[2];  ///< the grouped kernel's counter, for each of the products that may share the plan
 };
 
-/// Tall chunks (over kMaxShortRows) and short ones are listed apart, each in no particular order.
+/// Tall chunks (over kMaxShortRows) and short ones are listed apart, each in the order of their segments.
 struct Plan {
   PlanHeader* header;
   Chunk* tall;
@@ -38,29 +38,42 @@ struct PlanGroups {
   static constexpr int kMinBlocks = 1;
 
   static MATMILL_DEVICE void run(const Params& params) {
-    MATMILL_SHARED int32_t tall_count;
-    MATMILL_SHARED int32_t short_count;
+    MATMILL_SHARED Counts of_warps[kThreads / kWarpSize];
     const Plan& plan = params.plan;
-    if (thread_index() == 0) tall_count = short_count = 0;
-    sync_block();
     release_next_kernel();
     wait_for_previous_kernel();
-    for (int32_t i = thread_index(); i < params.groups.segments(); i += kThreads) {
-      const Segment segment = params.groups.segment(i);
-      if (segment.rows > kMaxShortRows) {
-        const int32_t chunks = ceil_div(segment.rows, kMaxChunkRows);
-        const int32_t first = atomic_add(&tall_count, chunks);
-        const bool fits = first + chunks <= plan.tall_capacity;
-        for (int32_t chunk = 0; chunk < chunks && first + chunk < plan.tall_capacity; ++chunk) {
-          plan.tall[first + chunk] = fits ? Chunk{segment, chunk} : Chunk{};
-        }
-      } else if (segment.rows > 0) {
-        plan.short_ones[atomic_add(&short_count, 1)] = {segment, 0};
+    Counts listed = {};
+    for (int32_t first = 0; first < params.groups.segments(); first += kThreads) {
+      const int32_t i = first + thread_index();
+      const Segment segment = i < params.groups.segments() ? params.groups.segment(i) : Segment{};
+      const bool is_tall = segment.rows > kMaxShortRows;
+      const Counts own = {is_tall ? ceil_div(segment.rows, kMaxChunkRows) : 0, !is_tall && segment.rows > 0 ? 1 : 0};
+      const Counts in_warp = {static_cast<int32_t>(warp_running_total(own.tall)),
+                              static_cast<int32_t>(warp_running_total(own.short_ones))};
+      if (first > 0) sync_block();
+      if (lane_index() == kWarpSize - 1) of_warps[warp_index()] = in_warp;
+      sync_block();
+      Counts end = listed + in_warp;
+      for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
+        if (warp < warp_index()) end = end + of_warps[warp];
+        listed = listed + of_warps[warp];
+      }
+      if (own.short_ones > 0) plan.short_ones[end.short_ones - 1] = {segment, 0};
+      for (int32_t chunk = 0, place = end.tall - own.tall; place < lesser(end.tall, plan.tall_capacity); ++chunk) {
+        plan.tall[place++] = end.tall <= plan.tall_capacity ? Chunk{segment, chunk} : Chunk{};
       }
     }
-    sync_block();
-    if (thread_index() == 0) *plan.header = {lesser(tall_count, plan.tall_capacity), short_count, 0};
+    if (thread_index() == 0) *plan.header = {lesser(listed.tall, plan.tall_capacity), listed.short_ones, {}};
   }
+
+ private:
+  /// Of chunks.
+  struct Counts {
+    int32_t tall;
+    int32_t short_ones;
+
+    MATMILL_DEVICE Counts operator+(Counts other) const { return {tall + other.tall, short_ones + other.short_ones}; }
+  };
 };
 
 /// Some rows of one expert, times a run of tiles along n.
@@ -71,6 +84,7 @@ struct alignas(16) WorkItem {
   int32_t first_tile;
   int32_t tiles;  ///< 0: there is no more work
   int32_t tall;
+  int32_t is_only_chunk;  ///< of its segment
 };
 
 /// How the tiles along n of one kind of chunk are bundled into items.
@@ -110,7 +124,8 @@ struct ItemOrder {
             lesser(chunk_rows, segment.rows - skipped),
             first_tile,
             lesser(tiling.tiles_per_item, tiling.tiles - first_tile),
-            is_tall};
+            is_tall,
+            chunks == 1};
   }
 };
 

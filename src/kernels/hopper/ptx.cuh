@@ -212,6 +212,12 @@ MATMILL_DEVICE uint64_t panel_descriptor(SharedAddress address) {
   return (address & 0x3FFFF) >> 4 | uint64_t{kBoxBytes >> 4} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
 
+/// panel_descriptor(), for loops that are short of issue slots. No address has bit 31, but the assembler cannot know
+/// that, so it keeps the high word in a register rather than setting it again for every wgmma.
+MATMILL_DEVICE uint64_t held_panel_descriptor(SharedAddress address) {
+  return panel_descriptor(address) | uint64_t{address >> 31} << 32;
+}
+
 /// The addition never carries, so only the low word changes.
 MATMILL_DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
   asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1; mov.b64 %0, {low, high};}"

@@ -82,7 +82,8 @@ class Stream {
     const int block = slot * kShape.depth + level;
     const SharedAddress scales = shared_ + p_.layout.scales + block * kScaleBytes;
     return {shared_ + p_.layout.weights + (block * kShape.row_groups + row_group) * kSlabBytes,
-            shared_ + StreamLayout::kTokens + block * kTokenBytes, scales + 4 * (kShape.tokens + row_group), scales};
+            shared_ + StreamLayout::kTokens + block * kTokenBytes, scales + 4 * (kShape.tokens + row_group), scales,
+            kShape.tokens * kPanelBytes};
   }
 
   MATMILL_DEVICE void set_up() const {
@@ -199,6 +200,22 @@ class Stream {
     return p_.epilogue.bias.data && rank_ == 0 && k_group == 0;
   }
 
+  /// Runs the main loop whose wgmma is just tall enough for the tile's tokens.
+  template <int kHeight>
+  MATMILL_DEVICE void add_products(Sums& sums, int row_group, int k_group) const {
+    if constexpr (kHeight > kShape.height_for(1)) {
+      if (p_.tile_tokens <= kHeight - 8) return add_products<kHeight - 8>(sums, row_group, k_group);
+    }
+    Accumulator<kOperands, kHeight, 1, Budget{kDecodedSteps}> accumulator;
+    for_each_stage(k_group, [&](int slot) {
+      MATMILL_UNROLL
+      for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
+      accumulator.settle();
+    });
+    MATMILL_UNROLL
+    for (int i = 0; i < kHeight / 2; ++i) sums[i] = accumulator.parts[0][i];
+  }
+
   MATMILL_DEVICE void accumulate(Sums& sums, int row_warp, int k_group) const {
     const int row_group = row_warp / 4;
     const int warp_column = row_block(row_group) * kSlabRows + row_warp % 4 * 16;
@@ -206,14 +223,7 @@ class Stream {
         p_.epilogue, x_batch_, w_batch_, warp_column,
         [this](int token) { return first_token_ + lesser(token, tokens_ - 1); });
     const Bias bias = adds_bias(k_group) ? Bias(p_.epilogue, blockIdx.z, warp_column) : Bias();
-    Accumulator<kOperands, kShape.tokens, 1, Budget{kDecodedSteps}> accumulator;
-    for_each_stage(k_group, [&](int slot) {
-      MATMILL_UNROLL
-      for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
-      accumulator.settle();
-    });
-    MATMILL_UNROLL
-    for (int i = 0; i < kShape.tokens / 2; ++i) sums[i] = accumulator.parts[0][i];
+    add_products<kShape.tokens>(sums, row_group, k_group);
     scales.apply(p_.epilogue, sums);
     if (adds_bias(k_group)) bias.apply(sums);
   }
@@ -224,11 +234,7 @@ class Stream {
     for_each_stage(k_group, [&](int slot) {
       MATMILL_UNROLL
       for (int level = 0; level < kShape.depth; ++level) {
-        const Slab both = slab(slot, level, 0);
-        block.start(panel_descriptor(both.tokens + first_token * kPanelBytes), panel_descriptor(both.weights));
-        const float* const tokens = &shared_at<float>(both.token_scales) + first_token + flipped_token();
-        const float weight = shared_at<float>(both.weight_scale);
-        const TokenScales scales = {{tokens[0] * weight, tokens[8] * weight}};
+        const TokenScales scales = block.start_staged(slab(slot, level, 0), first_token);
         wgmma_wait<0>();
         block.add_to(sums, scales);
       }

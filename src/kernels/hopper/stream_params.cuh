@@ -20,6 +20,10 @@ struct StreamShape {
   [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
     return operands.scales_token_blocks() && finish == Finish::direct && tokens == 2 * kSlabRows && row_groups == 2;
   }
+  /// How many tokens the tensor cores multiply for a tile of `count`. A shorter shape serves half as many as this.
+  [[nodiscard]] MATMILL_HD constexpr int height_for(int count) const {
+    return flipped() || tokens <= 16 ? tokens : greater(round_up(count, 8), tokens / 2 + 8);
+  }
   [[nodiscard]] MATMILL_HD constexpr int consumer_warps() const { return 4 * row_groups * k_groups; }
   [[nodiscard]] MATMILL_HD constexpr int threads() const {
     return 32 * (consumer_warps() + (operands.scales_slabs() ? 2 : 1));

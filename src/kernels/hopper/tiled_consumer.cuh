@@ -39,8 +39,6 @@ class TiledConsumer {
 
   static MATMILL_DEVICE bool is_storing_thread() { return thread_index() % kWarpgroupSize == 0; }
 
-  MATMILL_DEVICE void release(const Ring& stage) const { Tile::release(p_, stage); }
-
   template <int kTokens>
   MATMILL_DEVICE void multiply(const Tile& tile) {
     const int column = tile.row_block(warpgroup_) * kSlabRows;
@@ -77,31 +75,31 @@ class TiledConsumer {
     for (int block = 0; block < p_.weights.blocks; ++block, stages_.advance()) {
       stages_.wait_until_full();
       if constexpr (kOperands.weight_only()) {
-        const auto decoder = decoder_for<kOperands>(slab());
-        sums.add_decoded(decoder, 0, slab().tokens);
+        const auto decoder = decoder_for<kOperands, kTokens>(slab());
+        sums.add_decoded(decoder, 0, held_panel_descriptor(slab().tokens));
         previous = stages_;
         stages_.advance();
         stages_.wait_until_full();
-        sums.add_decoded(decoder, 1, slab().tokens);
-        release(previous);
+        sums.add_decoded(decoder, 1, held_panel_descriptor(slab().tokens));
+        Tile::release(p_, previous);
         sums.settle();
-        release(stages_);
+        Tile::release(p_, stages_);
       } else if constexpr (kFp8) {
         MATMILL_UNROLL
         for (int part = 0; part < kParts; ++part) {
           sums.add(slab(part * kPartTokens), part);
         }
-        release(stages_);
+        Tile::release(p_, stages_);
       } else {  // the tensor cores stay one stage ahead
         sums.add(slab());
         wgmma_wait<1>();
-        if (block > 0) release(previous);
+        if (block > 0) Tile::release(p_, previous);
         previous = stages_;
       }
     }
     if constexpr (bits_of(kOperands.w) == 16) {
       sums.settle();
-      release(previous);
+      Tile::release(p_, previous);
     }
     MATMILL_UNROLL
     for (int i = 0; i < kTokens / 2; ++i) result[i] = sums.parts[i / (kPartTokens / 2)][i % (kPartTokens / 2)];

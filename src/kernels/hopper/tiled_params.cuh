@@ -22,6 +22,8 @@ struct TiledShape {
 /// What the two blocks of a cluster fetch only once, by multicast. Their tiles are neighbours along the other axis.
 enum class Sharing : int32_t { nothing, tokens, weights };
 
+MATMILL_HD constexpr int32_t cluster_size(Sharing sharing) { return sharing == Sharing::nothing ? 1 : 2; }
+
 constexpr int kTiledThreads = 3 * kWarpgroupSize;
 constexpr int kBoxTokens = 64;
 constexpr int kMostBoxes = 4;
@@ -82,7 +84,7 @@ struct TiledSchedule {
   int32_t cuts;  ///< pieces per tile after the whole ones
   int32_t pieces;
 
-  [[nodiscard]] MATMILL_HD constexpr int32_t cluster() const { return sharing == Sharing::nothing ? 1 : 2; }
+  [[nodiscard]] MATMILL_HD constexpr int32_t cluster() const { return cluster_size(sharing); }
 
   [[nodiscard]] MATMILL_HD constexpr Piece piece(int32_t number, int32_t rank) const {
     const bool whole = number < whole_tiles;

@@ -4,7 +4,7 @@
 // gives its first slot, so blocks never talk to each other and only a block's own pairs cost atomics and stores.
 #pragma once
 
-#include "kernels/simt.cuh"
+#include "kernels/warp_sums.cuh"
 
 namespace matmill::kernels {
 
@@ -160,23 +160,13 @@ struct Route {
     }
   }
 
-  static MATMILL_DEVICE uint32_t warp_total(uint32_t value) {
-    MATMILL_UNROLL
-    for (int mask = 1; mask < kWarpSize; mask *= 2) value += shuffle_xor_bits(value, mask);
-    return value;
-  }
-
   /// The sum of `count` over this thread and those before it, plus the sum of `base` over all.
   static MATMILL_DEVICE uint32_t running_total(uint32_t count, uint32_t base) {
     static_assert(kThreads == kWarpSize * kWarpSize);
     MATMILL_SHARED uint32_t counts[kWarpSize];
     MATMILL_SHARED uint32_t bases[kWarpSize];
     const int lane = lane_index();
-    MATMILL_UNROLL
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t earlier = shuffle_bits(count, greater(lane - distance, 0));
-      if (lane >= distance) count += earlier;
-    }
+    count = warp_running_total(count);
     base = warp_total(base);
     if (lane == kWarpSize - 1) {
       counts[warp_index()] = count;

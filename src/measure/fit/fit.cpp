@@ -33,6 +33,7 @@ constexpr std::array kCostConstants = {MATMILL_CONSTANT(CostModel, memory_share)
                                        MATMILL_CONSTANT(CostModel, promote_per_token),
                                        MATMILL_CONSTANT(CostModel, block_scale_per_token),
                                        MATMILL_CONSTANT(CostModel, decode_int4),
+                                       MATMILL_CONSTANT(CostModel, decode_unscaled),
                                        MATMILL_CONSTANT(CostModel, decode_fp4),
                                        MATMILL_CONSTANT(CostModel, decode_fp8),
                                        MATMILL_CONSTANT(CostModel, slab_latency),
@@ -78,7 +79,7 @@ constexpr double kPriorWeight = 1e-4;
 constexpr double kLossWeight = 3;
 
 double expected_us(const TimedConfig& timed, const Sample& sample, const CostModel& costs) {
-  return std::visit([&](const auto& config) { return expected_ns(config, sample.sizes, costs); }, timed.config) / 1e3;
+  return expected_ns(timed.config, sample.sizes, costs) / 1e3;
 }
 
 double squared_log(double ratio) { return std::log(ratio) * std::log(ratio); }
