@@ -18,13 +18,13 @@ class Grouped {
   static MATMILL_DEVICE void run(const Params& params) {
     // A stage is full after one arrival for the boxes and one per row thread. The scheduler's lanes fill an item, and
     // every other working warp reads it.
-    Tile::stage_ring().init(1 + Fetch::kRowThreads, kConsumerWarps);
-    Tile::item_ring().init(kWarpSize, kConsumerWarps + 1 + Fetch::kRowThreads / kWarpSize);
-    if (!kShape.gathers && warp_index() == 1 && lane_index() < kTileHeights) prefetch_map(params.tokens[lane_index()]);
     if (thread_index() == 0) {
+      Tile::stage_ring().init(1 + Fetch::kRowThreads, kConsumerWarps);
+      Tile::item_ring().init(kWarpSize, kConsumerWarps + 1 + Fetch::kRowThreads / kWarpSize);
       Tile::item_wanted().init(1);
-      prefetch_weight_map<kOperands>(params.weights);
     }
+    if (!kShape.gathers && warp_index() == 1 && lane_index() < kTileHeights) prefetch_map(params.tokens[lane_index()]);
+    if (thread_index() == 2 * kWarpSize) prefetch_weight_map<kOperands>(params.weights);
     publish_barriers();
     sync_block();
     const int warp = uniform(warp_index());
@@ -147,10 +147,12 @@ class Grouped {
       for (int left = geometry.stages(); left > 0; --left, stages.advance()) {
         sums.add(opened, slab(stages, 0));
         sums.add(slab(stages, 1), kHalves - 1);
-        Ring next = stages;
-        next.advance(left > 1 ? 1 : 0);
-        wait_for(next);
-        opened = typename Sums::Opened(slab(next, 0));
+        if (left > 1) {
+          Ring next = stages;
+          next.advance();
+          wait_for(next);
+          opened = typename Sums::Opened(slab(next, 0));
+        }
         sums.settle();
         stages.release();
       }

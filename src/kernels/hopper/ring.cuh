@@ -13,11 +13,13 @@ class Ring {
   MATMILL_DEVICE Ring(SharedAddress barriers, int slots, int first_slot = 0)
       : barriers_(barriers), slots_(slots), slot_(first_slot) {}
 
-  /// For all threads of the block, before publish_barriers() and sync_block().
+  /// For one thread, before publish_barriers() and sync_block(). A warp can only set up one barrier at a time anyway.
   MATMILL_DEVICE void init(int producer_arrivals, int consumer_warps) const {
-    if (thread_index() >= slots_) return;
-    full(thread_index()).init(producer_arrivals);
-    empty(thread_index()).init(consumer_warps);
+    MATMILL_ROLLED
+    for (int slot = 0; slot < slots_; ++slot) {
+      full(slot).init(producer_arrivals);
+      empty(slot).init(consumer_warps);
+    }
   }
 
   [[nodiscard]] MATMILL_DEVICE int slot() const { return slot_; }

@@ -89,7 +89,7 @@ class Stream {
   MATMILL_DEVICE void set_up() const {
     // A stage is full after one arrival for the operands, and one per lane that copies scales.
     constexpr int kArrivals = kOperands.scales_slabs() ? 1 + kWarpSize : 1;
-    ring().init(kArrivals, kRowWarps);
+    if (thread_index() == 0) ring().init(kArrivals, kRowWarps);
     if (thread_index() == 2 * kWarpSize && p_.split > 1) split_sum().init();
     if (thread_index() == kConsumerWarps * kWarpSize) {
       prefetch_weight_map<kOperands>(p_.weights);

@@ -45,7 +45,8 @@ class Tiled {
   static MATMILL_DEVICE void set_up(const Params& params, int warp) {
     // A stage is full after one arrival for the operands and one per scale thread. It is empty once the consumers of
     // the whole cluster have read it, since the next multicast overwrites it in every block.
-    BlockTile<kShape>::ring(params).init(kScales ? 1 + kScaleThreads : 1, kConsumerWarps * params.schedule.cluster());
+    if (thread_index() == 0)
+      BlockTile<kShape>::ring(params).init(kScales ? 1 + kScaleThreads : 1, kConsumerWarps * params.schedule.cluster());
     if (thread_index() == kConsumerWarps * kWarpSize) {
       prefetch_weight_map<kShape.operands>(params.weights);
       prefetch_map(params.tokens);
