@@ -42,7 +42,6 @@ TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
          items_of({IndexKind::offsets, offsets.data(), experts, rows}, order, rows / 128 + experts)) {
       ASSERT_GT(item.rows, 0);
       ASSERT_GE(item.expert, std::exchange(latest_experts.at(item.tall), item.expert));
-      ASSERT_EQ(item.is_only_chunk != 0, item.rows == offsets[item.expert + 1] - offsets[item.expert]);
       ASSERT_LE(item.rows, item.tall ? kMaxChunkRows : kMaxShortRows);
       ASSERT_GE(item.first_row, offsets[item.expert]);
       ASSERT_LE(item.first_row + item.rows, offsets[item.expert + 1]);

@@ -65,7 +65,7 @@ class GroupedFetch {
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
       const Tile geometry(p, item.expert, tile_height(item));
-      const Eviction eviction = p.evict_first && item.is_only_chunk ? Eviction::first : Eviction::normal;
+      const Eviction eviction = p.evict_first && !item.tall ? Eviction::first : Eviction::normal;
       const TensorMap& tokens = p.tokens[tile_kind(item)];
       const int panels = kShape.gathers ? 0 : (geometry.narrow ? 2 : 1) * Tile::kPanels;
       const int panel_bytes = geometry.height * kPanelBytes;

@@ -84,7 +84,7 @@ struct GroupedParams {
   int32_t experts;
   int32_t prefetch_stages;  ///< how many stages of weights each block pulls into L2 before the dependency wait
   int32_t counter;          ///< of the plan's
-  bool evict_first;         ///< for weights that a single chunk reads
+  bool evict_first;         ///< for the weights of short chunks
   bool x_per_expert;
   bool releases_next;
 };

@@ -84,7 +84,6 @@ struct alignas(16) WorkItem {
   int32_t first_tile;
   int32_t tiles;  ///< 0: there is no more work
   int32_t tall;
-  int32_t is_only_chunk;  ///< of its segment
 };
 
 /// How the tiles along n of one kind of chunk are bundled into items.
@@ -124,8 +123,7 @@ struct ItemOrder {
             lesser(chunk_rows, segment.rows - skipped),
             first_tile,
             lesser(tiling.tiles_per_item, tiling.tiles - first_tile),
-            is_tall,
-            chunks == 1};
+            is_tall};
   }
 };
 

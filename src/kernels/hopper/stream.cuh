@@ -19,18 +19,18 @@ class Stream {
     const Stream block(params);
     block.set_up();
     const int warp = uniform(warp_index());
+    if (params.split > 1 && !block.inbox_in_ring()) cluster_arrive();
     if (warp < kConsumerWarps) {
       block.multiply(warp);
       return;
     }
-    if (params.split > 1) cluster_arrive();
     if (warp == kConsumerWarps) {
       if (elect_one()) block.fetch_operands();
     } else if constexpr (kOperands.scales_slabs()) {
       block.fetch_scales();
     }
     sync_warp();
-    if (params.split > 1) cluster_wait();
+    if (params.split > 1) block.wait_for_inboxes();
   }
 
  private:
@@ -67,6 +67,15 @@ class Stream {
 
   [[nodiscard]] MATMILL_DEVICE SplitSum<kShape> split_sum() const {
     return {shared_ + p_.layout.inbox, {shared_ + kMaxStreamStages * Ring::kBytesPerSlot}, p_.split, rank_, tokens_};
+  }
+
+  [[nodiscard]] MATMILL_DEVICE bool inbox_in_ring() const { return p_.layout.inbox == StreamLayout::kTokens; }
+
+  /// The cluster's barrier says that every inbox is ready: at once, or after the main loop if it reuses the ring.
+  /// Producers could arrive at once either way, but compute-sanitizer holds an arriving warp until its block has come.
+  MATMILL_DEVICE void wait_for_inboxes() const {
+    if (inbox_in_ring()) cluster_arrive();
+    cluster_wait();
   }
 
   [[nodiscard]] MATMILL_DEVICE int first_block(int stage) const { return (first_stage_ + stage) * kShape.depth; }
@@ -244,9 +253,6 @@ class Stream {
 
   MATMILL_DEVICE void multiply(int warp) const {
     const int row_warp = warp % kRowWarps;
-    // The cluster's barrier says that every inbox is ready: at once, or after the main loop if it reuses the ring.
-    const bool inbox_in_ring = p_.layout.inbox == StreamLayout::kTokens;
-    if (p_.split > 1 && !inbox_in_ring) cluster_arrive();
     wait_for_previous_kernel();
     if (p_.releases_next) release_next_kernel();
 
@@ -268,9 +274,8 @@ class Stream {
       return;
     }
     if (p_.split > 1) {
-      if (inbox_in_ring) cluster_arrive();
-      cluster_wait();
-    } else if (inbox_in_ring) {
+      wait_for_inboxes();
+    } else if (inbox_in_ring()) {
       sync_threads(1, kConsumerWarps * kWarpSize);
     }
     split_sum().finish(sums, output, tile_);
