@@ -51,9 +51,9 @@ void set_tokens(kernels::GroupedParams& params, const Tensor& x, const std::int3
 }  // namespace
 
 std::string GroupedConfig::name() const {
-  return text("grouped short_width={} tiles_per_item={} prefetch={} evict_first={} ahead={}",
+  return text("grouped short_width={} tiles_per_item={} prefetch={} evict_first={} pairs={}",
               shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, prefetch_stages,
-              int{evict_first}, int{reads_ahead});
+              int{evict_first}, int{pairs_stages});
 }
 
 KernelSpec grouped_kernel(const GroupedShape& shape) {
@@ -81,18 +81,28 @@ kernels::Plan take_plan(const Problem& problem, Arena& arena) {
           arena.take<kernels::Chunk>(output_groups(problem).segments()), static_cast<int32_t>(capacity)};
 }
 
-GroupedConfig default_grouped_config(const Problem& problem, bool gathers) {
+GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers) {
   const kernels::Operands operands = operands_of(problem);
   const int64_t blocks = ceil_div(problem.w.cols, operands.block_depth());
+  const int64_t rows = problem.out.batches * problem.out.rows;
+  const int64_t rows_per_expert = rows / problem.w.batches;
+  const int64_t wide_tiles = std::min(rows, problem.w.batches) * ceil_div(problem.w.rows, kWideRows);
   GroupedConfig config = {{operands, finish_of(problem), gathers}};
   // Narrow tiles for the short chunks make the tail finer, but claiming an item takes as long as a few of their stages.
-  config.shape.narrow_short_tiles = config.shape.finish != Finish::swiglu && blocks > 3;
-  config.short_tiles_per_item = blocks <= 2 ? 2 : 1;
-  const int64_t rows_per_expert = problem.out.batches * problem.out.rows / problem.w.batches;
+  // With 4-bit weights they are also some 6% slower. If nearly every expert has one short chunk, the tail is known.
+  const bool gains_no_tail = rows_per_expert >= 4 && rows_per_expert <= 16 &&
+                             2 * ceil_div(wide_tiles, gpu.sm_count) == ceil_div(2 * wide_tiles, gpu.sm_count);
+  config.shape.narrow_short_tiles =
+      config.shape.finish != Finish::swiglu && blocks > 3 && !(operands.packed() && gains_no_tail);
+  config.short_tiles_per_item =
+      !config.shape.narrow_short_tiles && blocks * config.shape.weight_bytes() <= 64 << 10 ? 2 : 1;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
   config.evict_first = rows_per_expert <= 4 * blocks;
-  // With fewer rows, too many of the first experts have none.
-  if (rows_per_expert >= 2) config.prefetch_stages = ceil_div(kPrefetchBytes, config.shape.weight_bytes());
+  // Pairs keep fewer bytes in flight, which matters until memory is the limit.
+  config.pairs_stages = !operands.weight_only() && wide_tiles >= gpu.sm_count;
+  // With fewer rows, too many of the first experts have none. A product that gathers also waits for the routing.
+  if (rows_per_expert >= 2)
+    config.prefetch_stages = ceil_div((gathers ? 2 : 1) * kPrefetchBytes, config.shape.weight_bytes());
   return config;
 }
 
@@ -121,7 +131,7 @@ void GroupedProduct::write_plan(const Problem& problem, const kernels::Plan& pla
 
 void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
                             const std::int32_t* gather, void* stream) const {
-  kernels::GroupedParams params = {.weights = weight_source(problem.w, grouped_.reads_ahead),
+  kernels::GroupedParams params = {.weights = weight_source(problem.w, /*reads_ahead=*/false),
                                    .tokens = {},
                                    .token_rows = {},
                                    .token_scales = block_scales(problem.x),
@@ -132,6 +142,7 @@ void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kerne
                                    .prefetch_stages = grouped_.prefetch_stages,
                                    .counter = counter,
                                    .evict_first = grouped_.evict_first,
+                                   .pairs_stages = grouped_.pairs_stages,
                                    .x_per_expert = problem.x.batches > 1,
                                    .releases_next = releases_next(problem)};
   set_tokens(params, x, gather);
@@ -144,7 +155,7 @@ void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kerne
 
 Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   Offer result;
-  const GroupedConfig best = default_grouped_config(problem);
+  const GroupedConfig best = default_grouped_config(problem, gpu);
   const auto add = [&](auto change) {
     GroupedConfig config = best;
     change(config);
@@ -160,7 +171,7 @@ Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth)
     add([](GroupedConfig& c) { c.prefetch_stages = 0; });
     add([](GroupedConfig& c) { c.prefetch_stages *= 2; });
   }
-  if (!best.shape.operands.packed()) add([](GroupedConfig& c) { c.reads_ahead ^= true; });
+  if (!best.shape.operands.weight_only()) add([](GroupedConfig& c) { c.pairs_stages ^= true; });
   return result;
 }
 

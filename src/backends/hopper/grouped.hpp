@@ -13,9 +13,9 @@ namespace matmill::hopper {
 struct GroupedConfig {
   kernels::GroupedShape shape;
   int short_tiles_per_item = 1;
-  int prefetch_stages = 0;  ///< at most one for each warp
+  int prefetch_stages = 0;
   bool evict_first = false;
-  bool reads_ahead = false;
+  bool pairs_stages = false;
 
   [[nodiscard]] std::string name() const;
 };
@@ -28,7 +28,7 @@ std::string grouped_refusal(const Problem& problem);
 
 kernels::Plan take_plan(const Problem& problem, Arena& arena);
 
-GroupedConfig default_grouped_config(const Problem& problem, bool gathers = false);
+GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers = false);
 
 class GroupedProduct final : public Product {
  public:

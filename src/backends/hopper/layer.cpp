@@ -44,8 +44,8 @@ struct Steps {
 class FusedLayer final : public MoeCandidate {
  public:
   FusedLayer(const MoeProblem& layer, const Steps& steps, std::size_t steps_bytes, const GpuInfo& gpu)
-      : gate_up_(steps.gate_up, gpu, default_grouped_config(steps.gate_up, /*gathers=*/true)),
-        down_(steps.down, gpu, default_grouped_config(steps.down)),
+      : gate_up_(steps.gate_up, gpu, default_grouped_config(steps.gate_up, gpu, /*gathers=*/true)),
+        down_(steps.down, gpu, default_grouped_config(steps.down, gpu)),
         kernels_(moe_step_kernels(layer)) {
     const auto load = [this](const std::vector<KernelSpec>& more) {
       kernels_.insert(kernels_.end(), more.begin(), more.end());
@@ -74,8 +74,9 @@ class FusedLayer final : public MoeCandidate {
     if (steps.down.x.encoding == Encoding::fp8_tensor) {  // unused slots must not reach the amax
       fill_bytes(layer.device, activated.values.data, 0, storage_bytes(activated), context.stream);
     }
-    route(layer, steps.routing, context.stream);
+    // Routing leaves most SMs free, so the first product can prefetch its weights if that comes last.
     if (steps.quantizes_x) convert::quantize(layer.device, layer.x, steps.gate_up.x, {}, scratch);
+    route(layer, steps.routing, context.stream);
     gate_up_.write_plan(steps.gate_up, steps.plan, context.stream);
     gate_up_.launch(steps.gate_up, steps.gate_up.x, steps.plan, 0, steps.routing.token_of_slot, context.stream);
     if (steps.quantizes_intermediate) convert::quantize(layer.device, activated, steps.down.x, {}, scratch);

@@ -28,7 +28,11 @@ class Grouped {
     publish_barriers();
     sync_block();
     const int warp = uniform(warp_index());
-    if (warp < params.prefetch_stages && elect_one()) Fetch::prefetch_weights(params, warp);
+    if (elect_one()) {
+      MATMILL_ROLLED
+      for (int stage = warp; stage < params.prefetch_stages; stage += kThreads / kWarpSize)
+        Fetch::prefetch_weights(params, stage);
+    }
     sync_warp();
     wait_for_previous_kernel();
     if (params.releases_next) release_next_kernel();

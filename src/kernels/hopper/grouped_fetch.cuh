@@ -58,40 +58,33 @@ class GroupedFetch {
     }
   }
 
-  /// A box of tokens may take in rows of the next expert, or padding. Their sums are never stored.
   static MATMILL_DEVICE void fetch_boxes(const GroupedParams& p) {
     constexpr int kLookahead = 2;  // stages before an item ends; a claim made earlier lengthens the tail
-    constexpr int kWeightBytes = kShape.weight_bytes();
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
       const Tile geometry(p, item.expert, tile_height(item));
       const Eviction eviction = p.evict_first && !item.tall ? Eviction::first : Eviction::normal;
-      const TensorMap& tokens = p.tokens[tile_kind(item)];
-      const int panels = kShape.gathers ? 0 : (geometry.narrow ? 2 : 1) * Tile::kPanels;
-      const int panel_bytes = geometry.height * kPanelBytes;
+      const int paired_stages = p.pairs_stages && !geometry.narrow ? geometry.stages() / 2 * 2 : 0;
       int until_next = greater(item.tiles * geometry.stages() - kLookahead, 0);
+      const auto count_down = [&](int count) {
+        if (until_next >= 0 && until_next < count && lane_index() == 0) Tile::item_wanted().arrive();
+        until_next -= count;
+      };
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
         const auto row = [&](int i) {
           return SlabRow<kOperands>(p.weights, item.expert, geometry.row_block(tile, i / 2, i % 2), eviction);
         };
         const SlabRow<kOperands> rows[4] = {row(0), row(1), row(2), row(3)};
+        int stage = 0;
         MATMILL_ROLLED
-        for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
-          if (until_next-- == 0 && lane_index() == 0) Tile::item_wanted().arrive();
-          const Barrier full = stages.acquire();
-          if (!elect_one()) continue;
-          full.arrive_expecting(kWeightBytes + panels * panel_bytes);
-          MATMILL_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            rows[i].fetch(geometry.slab(stages.slot(), i / 2, i % 2).weights, geometry.block(stage, i % 2), full);
-          }
-          MATMILL_UNROLL
-          for (int panel = 0; panel < 2 * Tile::kPanels; ++panel) {
-            const BoxOrigin origin = {(stage * panels + panel) * kPanelBytes, item.first_row,
-                                      p.x_per_expert ? item.expert : 0};
-            const SharedAddress to = geometry.slab(stages.slot(), 0, 0).tokens + panel * panel_bytes;
-            if (panel < panels) copy_box(to, tokens, origin, full, Eviction::normal);
-          }
+        for (; !kOperands.weight_only() && stage < paired_stages; stage += 2) {
+          count_down(2);
+          fetch_stages<2>(item, geometry, rows, stage, stages);
+        }
+        MATMILL_ROLLED
+        for (; stage < geometry.stages(); ++stage) {
+          count_down(1);
+          fetch_stages<1>(item, geometry, rows, stage, stages);
         }
       }
     });
@@ -131,6 +124,45 @@ class GroupedFetch {
   }
 
  private:
+  /// Memory is some 5% faster if it is asked for 256 bytes of a row at a time, which in a wide tile takes two stages.
+  /// A box of tokens may take in rows of the next expert, or padding. Their sums are never stored.
+  template <int kCount>
+  static MATMILL_DEVICE void fetch_stages(const WorkItem& item, const Tile& geometry,
+                                          const SlabRow<kOperands> (&rows)[4], int first, Ring& stages) {
+    constexpr int kWeightBytes = kShape.weight_bytes();
+    const GroupedParams& p = geometry.params;
+    const int panels = kShape.gathers ? 0 : (kCount == 1 && geometry.narrow ? 2 : 1) * Tile::kPanels;
+    const int panel_bytes = geometry.height * kPanelBytes;
+    int slots[kCount];
+    Barrier full[kCount];
+    MATMILL_UNROLL
+    for (int i = 0; i < kCount; ++i, stages.advance()) {
+      slots[i] = stages.slot();
+      full[i] = stages.acquire();
+    }
+    if (!elect_one()) return;
+    MATMILL_UNROLL
+    for (const Barrier barrier : full) barrier.arrive_expecting(kWeightBytes + panels * panel_bytes);
+    MATMILL_UNROLL
+    for (int slab = 0; slab < 4; ++slab) {
+      MATMILL_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const int block = kCount == 1 ? geometry.block(first, slab % 2) : first + i;
+        rows[slab].fetch(geometry.slab(slots[i], slab / 2, slab % 2).weights, block, full[i]);
+      }
+    }
+    MATMILL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      MATMILL_UNROLL
+      for (int panel = 0; panel < 2 * Tile::kPanels; ++panel) {
+        const BoxOrigin origin = {((first + i) * panels + panel) * kPanelBytes, item.first_row,
+                                  p.x_per_expert ? item.expert : 0};
+        const SharedAddress to = geometry.slab(slots[i], 0, 0).tokens + panel * panel_bytes;
+        if (panel < panels) copy_box(to, p.tokens[tile_kind(item)], origin, full[i], Eviction::normal);
+      }
+    }
+  }
+
   /// Eight threads copy one row of a panel, each its 16 bytes to their place in the swizzle.
   class Gather {
    public:

@@ -85,6 +85,7 @@ struct GroupedParams {
   int32_t prefetch_stages;  ///< how many stages of weights each block pulls into L2 before the dependency wait
   int32_t counter;          ///< of the plan's
   bool evict_first;         ///< for the weights of short chunks
+  bool pairs_stages;        ///< wide tiles fetch two at a time
   bool x_per_expert;
   bool releases_next;
 };

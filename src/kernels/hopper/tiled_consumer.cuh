@@ -76,11 +76,11 @@ class TiledConsumer {
       stages_.wait_until_full();
       if constexpr (kOperands.weight_only()) {
         const auto decoder = decoder_for<kOperands, kTokens>(slab());
-        sums.add_decoded(decoder, 0, held_panel_descriptor(slab().tokens));
+        sums.add_decoded(decoder, 0, panel_descriptor(slab().tokens));
         previous = stages_;
         stages_.advance();
         stages_.wait_until_full();
-        sums.add_decoded(decoder, 1, held_panel_descriptor(slab().tokens));
+        sums.add_decoded(decoder, 1, panel_descriptor(slab().tokens));
         Tile::release(p_, previous);
         sums.settle();
         Tile::release(p_, stages_);
