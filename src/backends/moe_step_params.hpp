@@ -17,8 +17,7 @@ inline kernels::RouteParams route_params(const MoeProblem& problem, const Routin
   return {choices, routing.offsets, routing.token_of_slot, routing.slot_of_pair};
 }
 
-inline kernels::CombineParams combine_params(const MoeProblem& problem, const Routing& routing,
-                                             const void* expert_out) {
+inline kernels::CombineParams combine_params(const MoeProblem& problem, const Routing& routing, void* expert_out) {
   return {routing.slot_of_pair, problem.topk_weights, problem.top_k, expert_out, problem.out};
 }
 

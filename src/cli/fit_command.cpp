@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "cli/command.hpp"
 #include "cli/parse.hpp"
@@ -18,18 +19,17 @@ struct Sweep {
   std::vector<io::ResultRow> rows;
 };
 
-Sweep read_sweep(const std::vector<std::string>& paths) {
-  Sweep sweep;
+/// By the name of the card.
+std::map<std::string, Sweep> read_sweeps(const std::vector<std::string>& paths) {
+  std::map<std::string, Sweep> sweeps;
   for (const std::string& path : paths) {
     io::Report report = io::read_report(path);
     const std::string card = printable(report.device["name"]);
     require(report.device["compute_capability"] == "9.0",
             "{} was measured on {}; only the Hopper kernels are fitted, so measure on an H100 or H200", path, card);
-    require(sweep.card.name.empty() || card == sweep.card.name,
-            "{} was measured on {} and {} on {}; fit one card at a time", paths.front(), sweep.card.name, path, card);
     require(std::ranges::count(report.results, io::Status::wrong, &io::ResultRow::status) == 0,
             "{} holds a wrong result; mend that kernel before it can become a default", path);
-    sweep.card.name = card;
+    Sweep& sweep = sweeps[card];
     sweep.card.sm_count = static_cast<int>(parse_number(path + ": device.sms", report.device["sms"], 1, 1024, true));
     if (report.device.contains("memory_gbps")) {
       sweep.card.memory_gbps =
@@ -37,7 +37,7 @@ Sweep read_sweep(const std::vector<std::string>& paths) {
     }
     std::ranges::move(report.results, std::back_inserter(sweep.rows));
   }
-  return sweep;
+  return sweeps;
 }
 
 template <class Regret>
@@ -76,19 +76,24 @@ Exit run_fit(const FitOptions& options, Console& console) {
   for (const std::string& path : options.json_paths) {
     require(!is_same_file(path, options.source_path), "{} holds the results; write to another file", path);
   }
-  const Sweep sweep = read_sweep(options.json_paths);
-  const measure::Samples samples = measure::samples_of(sweep.rows, sweep.card);
+  measure::Samples samples;
+  std::string cards;
+  for (const auto& [card, sweep] : read_sweeps(options.json_paths)) {
+    measure::Samples more = measure::samples_of(sweep.rows, sweep.card);
+    std::ranges::move(more.fitted, std::back_inserter(samples.fitted));
+    std::ranges::move(more.left_out, std::back_inserter(samples.left_out));
+    samples.incomplete += more.incomplete;
+    cards += (cards.empty() ? "" : " and ") + card;
+  }
   require(!samples.fitted.empty() && !samples.left_out.empty(),
           "too few cases have a time for every candidate; measure with bench --suite broad --all-candidates");
-  console.line(
-      text("{}: fitting {} cases, leaving out {}", sweep.card.name, samples.fitted.size(), samples.left_out.size()));
+  console.line(text("{}: fitting {} cases, leaving out {}", cards, samples.fitted.size(), samples.left_out.size()));
   if (samples.incomplete > 0) {
     console.error(text("warning: {} cases lack the time of a candidate, and are not used", samples.incomplete));
   }
   const hopper::Heuristics refitted = measure::fit_heuristics(samples.fitted, hopper::shipped_heuristics());
   print_regrets(samples.left_out, refitted, console);
-  if (!options.source_path.empty())
-    write_file_atomically(options.source_path, measure::source_of(refitted, sweep.card.name));
+  if (!options.source_path.empty()) write_file_atomically(options.source_path, measure::source_of(refitted, cards));
   return Exit::fine;
 }
 

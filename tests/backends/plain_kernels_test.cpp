@@ -171,10 +171,14 @@ void expect_combined_as_on_the_cpu(int32_t top_k, int64_t hidden, DType out_type
   for (int64_t i = 0; i < kTokens * hidden; ++i) {
     ASSERT_EQ(load_float(actual.data(), out_type, i), load_float(expected.data(), out_type, i)) << i;
   }
+  // The emulator poisons what is discarded, which must be whole lines.
+  for (int64_t i = 0; i < memory.offsets.back() * hidden; ++i)
+    ASSERT_EQ(std::isnan(load_float(rows.data(), kType, i)), hidden % 64 == 0) << i;
 }
 
 TEST(Combine, GivesTheBitsOfTheCpuAndIgnoresSkippedChoices) {
   expect_combined_as_on_the_cpu<DType::bf16, true>(8, 1040, DType::bf16);
+  expect_combined_as_on_the_cpu<DType::bf16, true>(3, 1088, DType::bf16);
   expect_combined_as_on_the_cpu<DType::bf16, true>(11, 64, DType::f32);
   expect_combined_as_on_the_cpu<DType::f16, true>(2, 8, DType::f16);
   expect_combined_as_on_the_cpu<DType::f16, false>(9, 131, DType::bf16);

@@ -161,7 +161,8 @@ TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
       },
       "wrong result");
   sweep.device["name"] = "NVIDIA H200";
-  cli::expect_refusal("fit " + good + " " + saved("other.json", sweep), cli::Exit::bad_usage, "one card at a time");
+  EXPECT_THAT(cli::command("fit " + good + " " + saved("other.json", sweep)).out,
+              testing::AllOf(HasSubstr(kCard.name + " and NVIDIA H200"), testing::ContainsRegex("fp8-block +30 ")));
   cli::expect_refusal("fit " + good + " -o " + good, cli::Exit::bad_usage, "holds the results");
 }
 

@@ -1,4 +1,4 @@
-// The heuristics for the NVIDIA H200. `scripts/refit` replaces this file.
+// The heuristics for the NVIDIA H100 and H200. `scripts/refit` replaces this file.
 #include "backends/hopper/heuristics.hpp"
 
 namespace matmill::hopper {
@@ -49,12 +49,12 @@ const Heuristics& shipped_heuristics() {
           64,
           32,
           RivalModel{
-              .launch = 2930,
-              .memory_share = 1.08,
-              .products_per_sm = 3210,
-              .block = 81.4,
-              .split = 20500,
-              .ragged = 0.655,
+              .launch = 2040,
+              .memory_share = 1.02,
+              .products_per_sm = 3310,
+              .block = 111,
+              .split = 21100,
+              .ragged = 0.111,
               .decode_share = 0.5,
           },
       },
@@ -72,8 +72,8 @@ const Heuristics& shipped_heuristics() {
           },
       },
       Crossover{
-          512,
-          256,
+          1024,
+          1024,
           RivalModel{
               .launch = 3020,
               .memory_share = 0.523,

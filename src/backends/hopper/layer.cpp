@@ -3,6 +3,7 @@
 #include "backends/hopper/layer.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/hopper/grouped.hpp"
 #include "backends/moe_steps.hpp"
@@ -41,11 +42,18 @@ struct Steps {
   }
 };
 
+/// An output that fits L2 is best kept there for the weighted sum.
+GroupedConfig down_config(const Problem& down, const GpuInfo& gpu) {
+  GroupedConfig config = default_grouped_config(down, gpu);
+  config.evict_first |= std::cmp_less_equal(storage_bytes(down.out), gpu.l2_bytes);
+  return config;
+}
+
 class FusedLayer final : public MoeCandidate {
  public:
   FusedLayer(const MoeProblem& layer, const Steps& steps, std::size_t steps_bytes, const GpuInfo& gpu)
       : gate_up_(steps.gate_up, gpu, default_grouped_config(steps.gate_up, gpu, /*gathers=*/true)),
-        down_(steps.down, gpu, default_grouped_config(steps.down, gpu)),
+        down_(steps.down, gpu, down_config(steps.down, gpu)),
         kernels_(moe_step_kernels(layer)) {
     const auto load = [this](const std::vector<KernelSpec>& more) {
       kernels_.insert(kernels_.end(), more.begin(), more.end());

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/elements.cuh"
-#include "kernels/simt.cuh"
+#include "kernels/moe/last_use.cuh"
 
 namespace matmill::kernels {
 
@@ -13,7 +13,7 @@ struct CombineParams {
   const int32_t* slot_of_pair;
   View weights;
   int32_t top_k;
-  const void* expert_out;
+  void* expert_out;  ///< holds anything afterwards
   Tensor out;
 
   /// Whether every row of both matrices is whole 16-byte vectors.
@@ -68,15 +68,30 @@ struct Combine {
       }
     }
     if (inside) store(p.out.values, element_offset(p.out.values, 0, token, col), sums);
+    if constexpr (kVectors) discard_rows(p, token, col);
   }
 
  private:
   static constexpr int kWidth = kVectors ? Params::kVector : 1;
   static constexpr int kInFlight = 8;
 
+  /// No other token reads these rows. The eight lanes that have read a line share out its choices.
+  static MATMILL_DEVICE void discard_rows(const Params& p, int64_t token, int64_t col) {
+    constexpr int kLineColumns = kLineBytes / sizeof(uint16_t);
+    constexpr int kLineLanes = kLineColumns / kWidth;
+    sync_warp();
+    if (col >= p.out.cols || p.out.cols % kLineColumns != 0 ||
+        reinterpret_cast<uint64_t>(p.expert_out) % kLineBytes != 0)
+      return;
+    for (int choice = lane_index() % kLineLanes; choice < p.top_k; choice += kLineLanes) {
+      const int32_t slot = p.slot_of_pair[token * p.top_k + choice];
+      if (slot >= 0) discard_line(static_cast<uint16_t*>(p.expert_out) + slot * p.out.cols + col - col % kLineColumns);
+    }
+  }
+
   static MATMILL_DEVICE Words<4> load(const uint16_t* address) {
     if constexpr (kVectors) {
-      return load_words<4>(address);
+      return load_last_time(address);
     } else {
       return {{*address}};
     }

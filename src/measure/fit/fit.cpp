@@ -76,7 +76,7 @@ constexpr double kTimeErrorWeight = 0.3;
 constexpr double kLargeMissWeight = 8;
 constexpr double kPriorWeight = 1e-4;
 /// Users forgive a missed gain sooner than a default that is slower than cuBLASLt.
-constexpr double kLossWeight = 3;
+constexpr double kLossWeight = 8;
 
 double expected_us(const TimedConfig& timed, const Sample& sample, const CostModel& costs) {
   return expected_ns(timed.config, sample.sizes, costs) / 1e3;
