@@ -15,7 +15,7 @@ namespace matmill::kernels {
 namespace {
 
 std::vector<WorkItem> items_of(const GroupIndex& groups, const ItemOrder& order, int capacity) {
-  PlanHeader header = {-1, -1, -1};
+  PlanHeader header = {-1, -1, {-1, -1}};
   std::vector<Chunk> tall(capacity);
   std::vector<Chunk> short_ones(groups.segments());
   const Plan plan = {&header, tall.data(), short_ones.data(), capacity};
