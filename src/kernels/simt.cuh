@@ -115,11 +115,4 @@ MATMILL_DEVICE float shuffle_xor(float value, int mask) {
   return bits_float(shuffle_xor_bits(float_bits(value), mask));
 }
 
-/// The same bits in every lane.
-MATMILL_DEVICE float warp_sum(float value) {
-  MATMILL_UNROLL
-  for (int mask = kWarpSize / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
-  return value;
-}
-
 }  // namespace matmill::kernels

@@ -203,12 +203,15 @@ Cases tiny_scales(bool /*small*/) {
     c.data = Data::every_scale;
     c.out_type = DType::f32;
   });
-  return {base, with(base, [](Case& c) { c.activation_type = DType::f16; }),
-          with(base, [](Case& c) { c.format = nvfp4; }), with(base, [](Case& c) { c.format = mxfp4_a16; }),
-          with(base, [](Case& c) {
-            c.format = mxfp4_a16;
-            c.m = 100;
-          })};
+  Cases cases = {base, with(base, [](Case& c) { c.activation_type = DType::f16; }),
+                 with(base, [](Case& c) { c.format = nvfp4; })};
+  for (const int64_t m : {8, 100, 190, 250}) {
+    cases.push_back(with(base, [&](Case& c) {
+      c.format = mxfp4_a16;
+      c.m = m;
+    }));
+  }
+  return cases;
 }
 
 Cases fp8_accumulation(bool small) {

@@ -61,6 +61,19 @@ def test_every_format(device, format, x_encoding, w_encoding):
     assert matmill.explain(x, w).format == format
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("m", [8, 190])
+def test_an_mxfp4_scale_of_255_is_nan_and_not_infinity(device, dtype, m):
+    ones = torch.full((128, 128), 0x22, dtype=torch.uint8, device=device)
+    scales = torch.full((128, 8), 127, dtype=torch.uint8, device=device)
+    scales[9, 3] = 255
+    out = matmill.linear(
+        torch.ones(m, 256, dtype=dtype, device=device), matmill.pack(matmill.wrap(ones, scales, "mxfp4"))
+    )
+    assert out[:, 9].isnan().all()
+    assert (out == 256).sum() == m * 127
+
+
 def test_a_shortcut_follows_new_values_and_alignments(device):
     memory = normal(2, 4200, device=device)
     for start in (0, 8, 1, 0):

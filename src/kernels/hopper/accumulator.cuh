@@ -62,10 +62,8 @@ struct Accumulator {
     multiply(target, opened.weights, tokens, !kScalesSums);
     MATMILL_UNROLL
     for (int first = kSteps; first < kStepsPerSlab; first += kSteps) {
-      Weights weights;
-      decode_steps(weights, opened.decoder, first);
       const int bytes = first / kStepsPerPanel * slab.panel_bytes + first % kStepsPerPanel * kStepBytes;
-      multiply(target, weights, moved(tokens, bytes), true);
+      add_steps(target, opened.decoder, first, moved(tokens, bytes));
     }
     if constexpr (kScalesSums) {
       row_scales_[0] = opened.decoder.scale(0);
@@ -77,13 +75,11 @@ struct Accumulator {
   /// Adds one panel of a weight-only slab, decoding some steps while the tensor cores multiply the previous ones.
   /// All earlier panels are done with when it returns.
   template <class Decoder>
-  MATMILL_DEVICE void add_decoded(const Decoder& decoder, int panel, uint64_t tokens, int part = 0) {
+  MATMILL_DEVICE void add_decoded(const Decoder& decoder, int panel, uint64_t tokens) {
+    static_assert(kParts == 1);
     MATMILL_UNROLL
-    for (int first = 0; first < kStepsPerPanel; first += kSteps) {
-      Weights weights;
-      decode_steps(weights, decoder, panel * kStepsPerPanel + first);
-      multiply(parts[part], weights, moved(tokens, first * kStepBytes), true);
-    }
+    for (int first = 0; first < kStepsPerPanel; first += kSteps)
+      add_steps(parts[0], decoder, panel * kStepsPerPanel + first, moved(tokens, first * kStepBytes));
   }
 
   MATMILL_DEVICE void settle() {
@@ -124,6 +120,13 @@ struct Accumulator {
     }
     wgmma_commit();
     wgmma_wait<1>();
+  }
+
+  template <class Decoder>
+  static MATMILL_DEVICE void add_steps(Sums& target, const Decoder& decoder, int first, uint64_t tokens) {
+    Weights weights;
+    decode_steps(weights, decoder, first);
+    multiply(target, weights, tokens, true);
   }
 
   MATMILL_DEVICE void scale_block(Sums& sums) {

@@ -84,11 +84,13 @@ class Int4Decoder {
 };
 
 /// E2M1 bits moved to the low end of a wider exponent give the value times a power of two, subnormals included.
-template <Operands kOperands>
+template <Operands kOperands, bool kMayBranch>
 class Fp4Decoder {
   using P = Pair<kOperands.x>;
   using Share = PackedShare<kOperands>;
   static constexpr bool kNv = kOperands.encoding == Encoding::nvfp4;
+  /// MXFP4 scales can take that power of two, which saves a multiplication per pair; large ones then need a branch.
+  static constexpr bool kFoldsPower = kMayBranch && !kNv && !P::kHalf;
 
  public:
   MATMILL_DEVICE explicit Fp4Decoder(const Slab& slab) : share_(slab) {}
@@ -96,21 +98,20 @@ class Fp4Decoder {
   [[nodiscard]] MATMILL_DEVICE uint32_t decode(int step, int reg) const {
     uint32_t codes = packed::e2m1_pair(share_.code_word(step), reg);
     if constexpr (P::kHalf) codes += 7 * (codes & 0x01C001C0U);  // three places up: the values times 2^-14
-    if constexpr (P::kHalf && !kNv) codes = P::multiply(codes, P::power_of_two(14));
+    if constexpr (!kNv && !kFoldsPower) codes = P::multiply(codes, P::power_of_two(P::kHalf ? 14 : 126));
     const uint32_t bytes = scale_bytes(step);
     return scaled(codes, kNv ? e4m3_scales(bytes, reg % 2) : e8m0_scales(bytes, reg % 2), step);
   }
 
   /// For a whole warp. Trained weights seldom have an MXFP4 scale of 2 or more.
-  [[nodiscard]] MATMILL_DEVICE bool has_large_scale() const requires(!kNv && !P::kHalf) {
+  [[nodiscard]] MATMILL_DEVICE bool has_large_scale() const requires(kFoldsPower) {
     return ballot(((share_.scales.word[0] | share_.scales.word[1]) & 0x80808080U) != 0) != 0;
   }
 
-  /// Multiplies a result of decode() by the 2^128 that e8m0_scales() leaves out of such a scale. Byte 255 is NaN.
+  /// Multiplies a result of decode() by the 2^128 that e8m0_scales() leaves out of such a scale.
   [[nodiscard]] MATMILL_DEVICE uint32_t with_large_scale(uint32_t weights, int step, int reg) const {
     const uint32_t bytes = scale_bytes(step);
-    const uint32_t nan = __vcmpeq2(moved(bytes, reg % 2, 0, 0xFF), 0x00FF00FFU);
-    const uint32_t root = (P::power_of_two(0) + moved(bytes, reg % 2, 6, 0x80)) | nan;
+    const uint32_t root = (P::power_of_two(0) + moved(bytes, reg % 2, 6, 0x80)) | nans(bytes, reg % 2);
     return scaled(scaled(weights, root, step), root, step);
   }
 
@@ -136,11 +137,16 @@ class Fp4Decoder {
     return P::multiply(P::multiply(tiny, P::power_of_two(120)), P::power_of_two(118));
   }
 
-  /// For bf16, the scales without their top bit, times 2^126. They still fit, which saves a multiplication per pair.
+  /// All ones in a half whose E8M0 byte is 255.
+  static MATMILL_DEVICE uint32_t nans(uint32_t bytes, int row) {
+    return __vcmpeq2(moved(bytes, row, 0, 0xFF), 0x00FF00FFU);
+  }
+
+  /// With kFoldsPower, the scales without their top bit, times 2^126.
   static MATMILL_DEVICE uint32_t e8m0_scales(uint32_t bytes, int row) {
-    if constexpr (!P::kHalf) return moved(bytes, row, 7, 0x7F) + 0x00010001U * (126 << 7);
+    if constexpr (kFoldsPower) return moved(bytes, row, 7, 0x7F) + 0x00010001U * (126 << 7);
     const uint32_t powers = __vmaxu2(moved(bytes, row, 7, 0xFF), 0x00400040U);  // byte 0 is the subnormal 2^-127
-    return P::template from<DType::bf16>(powers);
+    return P::template from<DType::bf16>(powers | nans(bytes, row));
   }
 
   Share share_;
@@ -195,7 +201,7 @@ MATMILL_DEVICE auto decoder_for(const Slab& slab) {
   if constexpr (kOperands.encoding == Encoding::int4) {
     return Int4Decoder<kOperands, !kOperands.scales_slab_sums(kTokens)>(slab);
   } else if constexpr (kOperands.packed()) {
-    return Fp4Decoder<kOperands>(slab);
+    return Fp4Decoder<kOperands, kTokens != 192>(slab);  // at that height alone, the branch costs 12%
   } else {
     return Fp8Decoder<kOperands>(slab);
   }
