@@ -105,7 +105,7 @@ kernels::Operands operands_of(const Problem& problem) {
     operands.scale = w.scales.type;
     operands.group_size = w.group_size == 0 ? packed::kSlabCols : w.group_size;
     operands.asymmetric = w.asymmetric;
-    operands.invariant = problem.options.batch_invariant;
+    operands.invariant = problem.options.batch_invariant && operands.scales_slab_sums(/*tokens=*/1);
   }
   operands.x_transposed = is_transposed(problem.x);
   operands.w_transposed = is_transposed(w);

@@ -38,7 +38,8 @@ std::string TiledConfig::name() const {
               int{streams_weights});
 }
 
-KernelSpec tiled_kernel(const kernels::TiledShape& shape) {
+KernelSpec tiled_kernel(kernels::TiledShape shape) {
+  shape.operands.invariant = false;  // its tiles are all tall enough, so one kernel serves both modes
   return {"kernels/hopper/tiled.cuh",
           text("Tiled<TiledShape{{{}, {}, {}}}>", spelled(shape.operands), spelled(shape.finish), shape.staged_boxes)};
 }

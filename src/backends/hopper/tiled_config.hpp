@@ -22,7 +22,7 @@ struct TiledConfig {
   [[nodiscard]] std::string name() const;
 };
 
-KernelSpec tiled_kernel(const kernels::TiledShape& shape);
+KernelSpec tiled_kernel(kernels::TiledShape shape);
 
 kernels::TiledSchedule tiled_schedule(const TiledConfig& config, const Sizes& sizes);
 
