@@ -145,6 +145,11 @@ TEST(HopperConfigs, FewTokensStayInL2AndManyDoNot) {
   EXPECT_FALSE(default_tiled_config({{}, Finish::direct, 4096, 7168, 8192, 1, 132}).streams_weights);
 }
 
+TEST(HopperConfigs, OnlySmallSixteenBitWeightsArePrefetched) {
+  EXPECT_GT(default_stream_config({{}, Finish::direct, 4, 1536, 1024, 1, 132}).prefetch_stages, 0);
+  EXPECT_EQ(default_stream_config({{}, Finish::direct, 4, 1536, 16384, 1, 132}).prefetch_stages, 0);
+}
+
 TEST(HopperOffers, FewRowsStreamAndManyAreTiled) {
   EXPECT_THAT(default_config(bf16_problem(3, 464, 232)), StartsWith("stream 8x"));
   EXPECT_THAT(default_config(bf16_problem(3000, 5120, 2880)), StartsWith("tiled"));

@@ -44,6 +44,16 @@ StreamShape make_shape(const Sizes& sizes, int tokens, int row_groups, int k_gro
   return shape;
 }
 
+/// A block of quantized weights has more to do than multiply, and can start on that sooner. A small weight waits for
+/// memory's latency rather than its rate, so with few tokens it is best asked for at once.
+int prefetch_bytes(const Sizes& sizes) {
+  constexpr int64_t kMostSmallBytes = 8 << 20;
+  const int bits = bits_of(sizes.operands.w);
+  const bool is_small = sizes.n * sizes.k * bits / 8 <= kMostSmallBytes / sizes.batches;
+  if (is_small && sizes.m <= 32 && !sizes.operands.packed()) return 48 * kKiB;
+  return is_small || bits < 16 ? 16 * kKiB : 0;
+}
+
 std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, int split, int shared_bytes) {
   const int64_t total = total_stages(shape, sizes);
   if (shape.blocks_per_sm == 0 || split > total) return std::nullopt;
@@ -57,11 +67,9 @@ std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, in
   config.stages = std::min(needed, most / shape.k_groups * shape.k_groups);
   if (config.stages < std::min(needed, std::max(3, 2 * shape.k_groups)) || config.layout().bytes > shared_bytes)
     return std::nullopt;
-  // Prefetching pays only for a block that starts while the previous kernel still runs, and that has more to do than
-  // multiply: it then starts on that sooner.
-  if (bits_of(shape.operands.w) < 16 && config.shares_sm() && tile_count(shape, sizes) * split <= 2 * sizes.sm_count) {
-    config.prefetch_stages = ceil_div(16 * kKiB, shape.weight_stage_bytes());
-  }
+  // Prefetching pays only for a block that starts while the previous kernel still runs.
+  if (config.shares_sm() && tile_count(shape, sizes) * split <= 2 * sizes.sm_count)
+    config.prefetch_stages = ceil_div(prefetch_bytes(sizes), shape.weight_stage_bytes());
   config.reads_ahead = shape.depth == 1;  // a deeper stage asks for the neighbouring panel itself
   return config;
 }
