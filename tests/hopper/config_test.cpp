@@ -73,7 +73,9 @@ TEST(HopperConfigs, EveryStreamConfigKeepsTheKernelsRules) {
       ASSERT_EQ(config.stages % shape.k_groups, 0);
       ASSERT_LE(config.split, total);
       ASSERT_GE(shape.blocks_per_sm, 1);
-      const auto tile_tokens = static_cast<int>(ceil_div(sizes.m, stream_launch(config, sizes).grid[1]));
+      const int64_t token_tiles = stream_launch(config, sizes).grid[1];
+      const auto tile_tokens = static_cast<int>(ceil_div(sizes.m, token_tiles));
+      ASSERT_LT((token_tiles - 1) * tile_tokens, sizes.m);
       ASSERT_GE(shape.height_for(tile_tokens), tile_tokens);
       ASSERT_LE(shape.height_for(tile_tokens), shape.tokens);
       ASSERT_TRUE(shape.finish == Finish::direct || shape.row_groups == 2);
@@ -138,6 +140,15 @@ TEST(HopperConfigs, AnOddSplitIsListedWhereItIsTheGreatestThatFitsOneWave) {
     if (config.shape.row_groups == 1) splits.insert(config.split);
   }
   EXPECT_THAT(splits, testing::ElementsAre(4, 5, 8));  // the card holds 22 clusters of five, and 17 of six
+}
+
+TEST(HopperConfigs, IdleSmsMayShareTheTokensInShorterTiles) {
+  const Sizes sizes = {{DType::bf16, DType::e2m1, Encoding::nvfp4}, Finish::direct, 250, 41 * 128, 4096, 1, 132};
+  std::set<unsigned> token_tiles;
+  for (const StreamConfig& config : stream_shortlist(sizes)) {
+    if (config.shape.tokens == 128) token_tiles.insert(stream_launch(config, sizes).grid[1]);
+  }
+  EXPECT_THAT(token_tiles, testing::ElementsAre(2, 3));
 }
 
 TEST(HopperConfigs, FewTokensStayInL2AndManyDoNot) {

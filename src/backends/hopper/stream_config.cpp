@@ -26,8 +26,25 @@ int64_t total_stages(const StreamShape& shape, const Sizes& sizes) {
   return ceil_div(sizes.k, shape.operands.block_depth() * shape.depth);
 }
 
+int64_t weight_tiles(const StreamShape& shape, const Sizes& sizes) {
+  return ceil_div(sizes.n, kernels::kSlabRows * shape.row_groups) * sizes.batches;
+}
+
 int64_t tile_count(const StreamShape& shape, const Sizes& sizes) {
-  return ceil_div(sizes.n, kernels::kSlabRows * shape.row_groups) * ceil_div(sizes.m, shape.tokens) * sizes.batches;
+  return weight_tiles(shape, sizes) * ceil_div(sizes.m, shape.tokens);
+}
+
+/// How many more tiles along m would give idle SMs a share of the tensor cores' work. Each reads the weights again,
+/// which pays only for tall tiles of weights that are narrower than the tokens.
+int spare_token_tiles(const StreamShape& shape, const Sizes& sizes) {
+  if (!shape.operands.weight_only() || shape.tokens < 128) return 0;
+  const int64_t needed = ceil_div(sizes.m, shape.tokens);
+  const int64_t fitting = sizes.sm_count / weight_tiles(shape, sizes);
+  const int64_t most = std::min(fitting, (sizes.m - 1) / (shape.tokens / 2));  // beyond which a shorter shape serves
+  const auto height = [&](int64_t tiles) { return shape.height_for(static_cast<int>(ceil_div(sizes.m, tiles))); };
+  int64_t tiles = std::max(most, needed);
+  while (tiles > needed && height(tiles - 1) == height(tiles)) --tiles;
+  return static_cast<int>(tiles - needed);
 }
 
 int registers_needed(const StreamShape& shape) {
@@ -98,8 +115,13 @@ std::vector<StreamConfig> configs_of(const std::vector<StreamShape>& shapes, con
       if (split < 8 && 2 * split <= total_stages(shape, sizes) && 3 * blocks < sizes.sm_count) continue;
       const auto half = shape.blocks_per_sm > 1 ? fit(shape, sizes, split, kHalfOfShared) : std::nullopt;
       const auto whole = fit(shape, sizes, split, kernels::kSharedLimit);
-      if (half) configs.push_back(*half);
-      if (whole && (!half || (whole->stages > half->stages && blocks <= sizes.sm_count))) configs.push_back(*whole);
+      const auto add = [&](StreamConfig config) {
+        configs.push_back(config);
+        config.extra_token_tiles = split == 1 ? spare_token_tiles(shape, sizes) : 0;
+        if (config.extra_token_tiles > 0) configs.push_back(config);
+      };
+      if (half) add(*half);
+      if (whole && (!half || (whole->stages > half->stages && blocks <= sizes.sm_count))) add(*whole);
     }
   }
   if (configs.empty()) configs.push_back(sequential_stream_config(sizes));
@@ -157,9 +179,10 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
 }  // namespace
 
 std::string StreamConfig::name() const {
-  return text("stream {}x{} k_groups={} depth={} split={} stages={} prefetch={} ahead={} kb={} occ={}", shape.tokens,
+  const std::string extra = extra_token_tiles > 0 ? text(" extra_tiles={}", extra_token_tiles) : "";
+  return text("stream {}x{} k_groups={} depth={} split={} stages={} prefetch={} ahead={} kb={} occ={}{}", shape.tokens,
               shape.row_groups * kernels::kSlabRows, shape.k_groups, shape.depth, split, stages, prefetch_stages,
-              int{reads_ahead}, layout().bytes / kKiB, shape.blocks_per_sm);
+              int{reads_ahead}, layout().bytes / kKiB, shape.blocks_per_sm, extra);
 }
 
 KernelSpec stream_kernel(const StreamShape& shape) {
@@ -171,7 +194,8 @@ KernelSpec stream_kernel(const StreamShape& shape) {
 LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes) {
   const StreamShape& shape = config.shape;
   const int64_t row_tiles = ceil_div(sizes.n, kernels::kSlabRows * shape.row_groups);
-  return {{static_cast<unsigned>(row_tiles * config.split), static_cast<unsigned>(ceil_div(sizes.m, shape.tokens)),
+  const int64_t token_tiles = ceil_div(sizes.m, shape.tokens) + config.extra_token_tiles;
+  return {{static_cast<unsigned>(row_tiles * config.split), static_cast<unsigned>(token_tiles),
            static_cast<unsigned>(sizes.batches)},
           static_cast<unsigned>(shape.threads()),
           static_cast<unsigned>(config.layout().bytes),

@@ -20,6 +20,7 @@ struct StreamConfig {
   int prefetch_stages = 0;
   bool reads_ahead = true;
   bool inbox_in_ring = false;
+  int extra_token_tiles = 0;  ///< beyond those that m needs; all then have fewer tokens
 
   /// Whether a second block fits on the SM, be it of this kernel or of the next.
   [[nodiscard]] bool shares_sm() const { return shape.blocks_per_sm > 1 && layout().bytes <= kHalfOfShared; }
