@@ -83,4 +83,7 @@ def test_the_commands_run(page, users_folder):
         if words[0] == "compare":  # against itself, since times on a busy CPU differ
             (users_folder / words[1]).write_bytes((users_folder / words[2]).read_bytes())
         done = subprocess.run([command_path(), *on_the_cpu(words)], cwd=users_folder, capture_output=True, text=True)
+        if words[0] == "fit":  # reads its files, but takes only a Hopper card's times
+            assert "was measured on CPU" in done.stderr
+            continue
         assert done.returncode == 0, f"matmill {shlex.join(words)}\n{done.stderr}"
