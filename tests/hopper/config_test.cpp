@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "backends/hopper/cost.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "backends/hopper/stream_config.hpp"
 #include "backends/hopper/tiled_config.hpp"
@@ -159,6 +160,30 @@ TEST(HopperConfigs, FewTokensStayInL2AndManyDoNot) {
 TEST(HopperConfigs, OnlySmallSixteenBitWeightsArePrefetched) {
   EXPECT_GT(default_stream_config({{}, Finish::direct, 4, 1536, 1024, 1, 132}).prefetch_stages, 0);
   EXPECT_EQ(default_stream_config({{}, Finish::direct, 4, 1536, 16384, 1, 132}).prefetch_stages, 0);
+}
+
+TEST(HopperConfigs, NoSlabPastKIsPrefetched) {
+  for (const int blocks : {5, 9, 11}) {
+    for (const StreamConfig& config : stream_shortlist({{}, Finish::direct, 4, 2688, blocks * 64, 1, 132})) {
+      const int stages = ceil_div(blocks, config.shape.depth);
+      const int last_rank_start = stages * (config.split - 1) / config.split;
+      if (stages - last_rank_start == 1) continue;  // a lone stage gains all the same
+      EXPECT_LE((last_rank_start + config.prefetch_stages) * config.shape.depth, blocks) << config.name();
+    }
+  }
+}
+
+TEST(HopperConfigs, PrefetchingShortensTheExpectedTimeOfSmallWeightsOnly) {
+  const auto gain = [](int64_t k) {
+    const Sizes sizes = {{}, Finish::direct, 4, 2688, k, 1, 132};
+    StreamConfig config = default_stream_config(sizes);
+    config.prefetch_stages = 0;
+    const double without = expected_ns(config, sizes, shipped_heuristics().costs);
+    config.prefetch_stages = 2;
+    return without - expected_ns(config, sizes, shipped_heuristics().costs);
+  };
+  EXPECT_GT(gain(1024), 0);
+  EXPECT_EQ(gain(16384), 0);
 }
 
 TEST(HopperOffers, FewRowsStreamAndManyAreTiled) {

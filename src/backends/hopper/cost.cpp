@@ -31,6 +31,13 @@ double memory_ns(const Sizes& sizes, bool rereads, const CostModel& model) {
   return weight_bytes(sizes) / (model.memory_share * sizes.memory_gbps) * (rereads ? 1 + model.reread : 1);
 }
 
+/// Of memory's time, the part that passes before the previous kernel ends. `blocks` each read other weights.
+double hidden_share(const StreamConfig& config, int64_t blocks, const Sizes& sizes, const CostModel& model) {
+  if (!prefetches_deeply(sizes)) return 0;
+  const double bytes = real(blocks) * config.prefetch_stages * config.shape.weight_stage_bytes();
+  return std::min(model.prefetched * bytes / weight_bytes(sizes), 1.0);
+}
+
 /// The tensor cores' clock falls with the share of the card that uses them.
 double slowdown(double busy_sms, const Sizes& sizes, const CostModel& model) {
   return 1 + model.power * std::min(busy_sms / sizes.sm_count, 1.0);
@@ -101,8 +108,9 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
   const double slabs = real(stages * shape.depth * shape.row_groups);
   const double stage_chain = model.stage_latency + shape.depth * (model.slab_latency + tensor + lanes);
   const double issue = model.issue_stage + model.issue_copy * shape.depth * (shape.row_groups + operands.panels());
+  const double awaited = 1 - hidden_share(config, grid / y, sizes, model);
   const double main_loop =
-      combined({memory_ns(sizes, y > 1, model), real(grid * stages) * stage_bytes / model.l2_rate,
+      combined({memory_ns(sizes, y > 1, model) * awaited, real(grid * stages) * stage_bytes / model.l2_rate,
                 load * real(stages) * stage_bytes / model.sm_rate, waves * real(stages) / config.stages * model.latency,
                 waves * real(stages) * issue, load * slabs * tensor * slowdown(real(grid), sizes, model),
                 load * slabs * lanes, waves * real(ceil_div(stages, shape.k_groups)) * stage_chain},

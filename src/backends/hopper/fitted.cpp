@@ -7,6 +7,7 @@ const Heuristics& shipped_heuristics() {
   static constexpr CostModel kCosts = {
       .memory_share = 0.98,
       .reread = 0.283,
+      .prefetched = 0.5,
       .l2_rate = 16600,
       .sm_rate = 124,
       .latency = 940,

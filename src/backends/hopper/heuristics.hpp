@@ -13,6 +13,7 @@ namespace matmill::hopper {
 struct CostModel {
   double memory_share;  ///< of the card's peak
   double reread;        ///< the share of memory's time that is added when two clusters read the same weights
+  double prefetched;    ///< the share of memory's time that is saved for the prefetched part of a small weight
   double l2_rate;
   double sm_rate;      ///< of one SM's fetches
   double latency;      ///< of a trip around the ring

@@ -61,14 +61,18 @@ StreamShape make_shape(const Sizes& sizes, int tokens, int row_groups, int k_gro
   return shape;
 }
 
-/// A block of quantized weights has more to do than multiply, and can start on that sooner. A small weight waits for
-/// memory's latency rather than its rate, so with few tokens it is best asked for at once.
-int prefetch_bytes(const Sizes& sizes) {
-  constexpr int64_t kMostSmallBytes = 8 << 20;
-  const int bits = bits_of(sizes.operands.w);
-  const bool is_small = sizes.n * sizes.k * bits / 8 <= kMostSmallBytes / sizes.batches;
-  if (is_small && sizes.m <= 32 && !sizes.operands.packed()) return 48 * kKiB;
-  return is_small || bits < 16 ? 16 * kKiB : 0;
+/// A block of quantized weights has more to do than multiply, and can start on that sooner.
+int stages_to_prefetch(const StreamShape& shape, const Sizes& sizes, int split) {
+  const int stage_bytes = shape.weight_stage_bytes();
+  if (!prefetches_deeply(sizes)) return bits_of(sizes.operands.w) < 16 ? ceil_div(16 * kKiB, stage_bytes) : 0;
+  constexpr int64_t kBytesBetweenKernels = 3584 * kKiB;  // what memory could deliver while it idles
+  const int64_t most_bytes = (sizes.m <= 32 ? 64 : 32) * kKiB;
+  const int64_t blocks = std::max<int64_t>(tile_count(shape, sizes) * split, 1);
+  const int64_t wanted = ceil_div(std::min(kBytesBetweenKernels / blocks, most_bytes), stage_bytes);
+  // Prefetching a slab past k costs half a microsecond.
+  const bool ends_past_k = ceil_div(sizes.k, shape.operands.block_depth()) % shape.depth != 0;
+  const int64_t whole_stages = ceil_div(total_stages(shape, sizes), split) - int{ends_past_k};
+  return static_cast<int>(std::max<int64_t>(std::min(wanted, whole_stages), 1));
 }
 
 std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, int split, int shared_bytes) {
@@ -86,7 +90,7 @@ std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, in
     return std::nullopt;
   // Prefetching pays only for a block that starts while the previous kernel still runs.
   if (config.shares_sm() && tile_count(shape, sizes) * split <= 2 * sizes.sm_count)
-    config.prefetch_stages = ceil_div(prefetch_bytes(sizes), shape.weight_stage_bytes());
+    config.prefetch_stages = stages_to_prefetch(shape, sizes, split);
   config.reads_ahead = shape.depth == 1;  // a deeper stage asks for the neighbouring panel itself
   return config;
 }
@@ -177,6 +181,11 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
 }
 
 }  // namespace
+
+bool prefetches_deeply(const Sizes& sizes) {
+  constexpr int64_t kMostBytes = 8 << 20;
+  return !sizes.operands.packed() && sizes.n * sizes.k * bits_of(sizes.operands.w) / 8 <= kMostBytes / sizes.batches;
+}
 
 std::string StreamConfig::name() const {
   const std::string extra = extra_token_tiles > 0 ? text(" extra_tiles={}", extra_token_tiles) : "";

@@ -28,6 +28,9 @@ struct StreamConfig {
   [[nodiscard]] std::string name() const;
 };
 
+/// Whether the weight is so small that much of it can be in L2 by the time the previous kernel ends.
+bool prefetches_deeply(const Sizes& sizes);
+
 KernelSpec stream_kernel(const kernels::StreamShape& shape);
 
 LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes);

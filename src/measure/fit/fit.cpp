@@ -24,6 +24,7 @@ struct Constant {
   Constant<Model> { #member, &Model::member }
 constexpr std::array kCostConstants = {MATMILL_CONSTANT(CostModel, memory_share),
                                        MATMILL_CONSTANT(CostModel, reread),
+                                       MATMILL_CONSTANT(CostModel, prefetched),
                                        MATMILL_CONSTANT(CostModel, l2_rate),
                                        MATMILL_CONSTANT(CostModel, sm_rate),
                                        MATMILL_CONSTANT(CostModel, latency),
