@@ -186,6 +186,32 @@ TEST(HopperConfigs, PrefetchingShortensTheExpectedTimeOfSmallWeightsOnly) {
   EXPECT_EQ(gain(16384), 0);
 }
 
+TEST(HopperChoice, ANarrowWeightWithALongKIsSplitRatherThanLeftToCublasLt) {
+  Heuristics rival_always_wins = shipped_heuristics();
+  rival_always_wins.crossovers.fill({0, 0, {1, 100, 1e9, 1, 1, 1, 1e9}});
+  const auto is_ours = [&](int64_t m, int64_t n, int64_t k) {
+    return rival_always_wins.favour_ours(Format::bf16, {{}, Finish::direct, m, n, k, 1, 132});
+  };
+  EXPECT_TRUE(is_ours(112, 3584, 9216));
+  EXPECT_TRUE(is_ours(180, 1792, 9216));
+  EXPECT_FALSE(is_ours(180, 3584, 9216));
+  EXPECT_FALSE(is_ours(112, 3584, 3072));
+  EXPECT_FALSE(is_ours(250, 1792, 9216));
+  const StreamConfig config = default_stream_config({{}, Finish::direct, 112, 3584, 9216, 1, 132});
+  EXPECT_GT(config.split, 1);
+}
+
+TEST(HopperChoice, RowScaledTilesThatPartFillTheCardGoToCublasLt) {
+  const auto is_ours = [](Format format, int64_t m, int64_t n) {
+    return shipped_heuristics().favour_ours(format, {{DType::e4m3, DType::e4m3}, Finish::direct, m, n, 3072, 1, 132});
+  };
+  EXPECT_FALSE(is_ours(Format::fp8_row, 256, 44 * 128));
+  EXPECT_TRUE(is_ours(Format::fp8_row, 250, 44 * 128));
+  EXPECT_TRUE(is_ours(Format::fp8_row, 256, 33 * 128));
+  EXPECT_TRUE(is_ours(Format::fp8_row, 256, 50 * 128));
+  EXPECT_TRUE(is_ours(Format::fp8_block, 256, 44 * 128));
+}
+
 TEST(HopperOffers, FewRowsStreamAndManyAreTiled) {
   EXPECT_THAT(default_config(bf16_problem(3, 464, 232)), StartsWith("stream 8x"));
   EXPECT_THAT(default_config(bf16_problem(3000, 5120, 2880)), StartsWith("tiled"));

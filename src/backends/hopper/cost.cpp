@@ -106,7 +106,10 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
   const double tensor = model.tensor_per_token * std::max(height, 24) * operands.panels();
   const double lanes = lane_ns(shape, height, model);
   const double slabs = real(stages * shape.depth * shape.row_groups);
-  const double stage_chain = model.stage_latency + shape.depth * (model.slab_latency + tensor + lanes);
+  const bool is_lone =
+      bits_of(operands.w) == 16 && shape.row_groups == 1 && height > 64 && y <= 2 && !config.shares_sm();
+  const double stage_chain =
+      (is_lone ? model.lone_stage_latency : model.stage_latency) + shape.depth * (model.slab_latency + tensor + lanes);
   const double issue = model.issue_stage + model.issue_copy * shape.depth * (shape.row_groups + operands.panels());
   const double awaited = 1 - hidden_share(config, grid / y, sizes, model);
   const double main_loop =

@@ -22,6 +22,7 @@ const Heuristics& shipped_heuristics() {
       .decode_fp8 = 218,
       .slab_latency = 2.55,
       .stage_latency = 152,
+      .lone_stage_latency = 30,
       .launch = 664,
       .alone = 1240,
       .crowded = 2070,

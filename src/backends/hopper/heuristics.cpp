@@ -4,12 +4,40 @@
 #include "backends/hopper/dense.hpp"
 
 namespace matmill::hopper {
+namespace {
+
+constexpr int64_t kTile = 128;
+
+/// Whether a long k can be split within one wave of our narrowest tiles. cuBLASLt's default is then mostly slower, and
+/// erratic, until m nears two whole tiles.
+bool splits_long_k(const Sizes& sizes) {
+  const int64_t tiles = sizes.batches * ceil_div(sizes.m, kTile) * ceil_div(sizes.n, kernels::kSlabRows);
+  return sizes.k > 4096 && 4 * sizes.m <= 7 * kTile && 2 * tiles <= sizes.sm_count;
+}
+
+/// Whether whole square tiles fill between a half and three quarters of the card. There is then no room to split k,
+/// and memory is not the limit, so we would only run the same tiles as cuBLASLt's one kernel for fp8-row.
+bool part_fills_card(const Sizes& sizes) {
+  const int64_t tiles = sizes.batches * (sizes.m / kTile) * ceil_div(sizes.n, kTile);
+  return sizes.m % kTile == 0 && 2 * tiles > sizes.sm_count && 4 * tiles <= 3 * int64_t{sizes.sm_count};
+}
+
+/// The choice where the models are known to miss it.
+std::optional<bool> favoured_by_rule(Format format, const Sizes& sizes) {
+  if (sizes.finish != kernels::Finish::direct) return std::nullopt;
+  if (bits_of(sizes.operands.w) == 16 && splits_long_k(sizes)) return true;
+  if (format == Format::fp8_row && part_fills_card(sizes)) return false;
+  return std::nullopt;
+}
+
+}  // namespace
 
 bool Crossover::has_few_rows(const Sizes& sizes) const {
   return sizes.m <= (sizes.n * sizes.batches <= 32 * sizes.sm_count ? narrow_rows : wide_rows);
 }
 
 bool Heuristics::favour_ours(Format format, const Sizes& sizes) const {
+  if (const std::optional<bool> ruled = favoured_by_rule(format, sizes)) return *ruled;
   const std::optional<std::size_t> index = crossover_index(format);
   if (!index || crossovers.at(*index).has_few_rows(sizes)) return true;
   // The general epilogue is not modelled. It costs less than decoding the weights.

@@ -28,6 +28,7 @@ struct CostModel {
   double decode_fp8;
   double slab_latency;
   double stage_latency;
+  double lone_stage_latency;  ///< the same, for a tall tile of one 16-bit slab that has an SM to itself
   double launch;
   double alone;             ///< more, when the next kernel's set-up finds no room on the SM
   double crowded;           ///< more, when this kernel's second block takes that room

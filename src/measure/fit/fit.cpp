@@ -39,6 +39,7 @@ constexpr std::array kCostConstants = {MATMILL_CONSTANT(CostModel, memory_share)
                                        MATMILL_CONSTANT(CostModel, decode_fp8),
                                        MATMILL_CONSTANT(CostModel, slab_latency),
                                        MATMILL_CONSTANT(CostModel, stage_latency),
+                                       MATMILL_CONSTANT(CostModel, lone_stage_latency),
                                        MATMILL_CONSTANT(CostModel, launch),
                                        MATMILL_CONSTANT(CostModel, alone),
                                        MATMILL_CONSTANT(CostModel, crowded),
