@@ -173,6 +173,14 @@ TEST(HopperConfigs, NoSlabPastKIsPrefetched) {
   }
 }
 
+TEST(HopperConfigs, BlocksThatShareWeightsPrefetchLittle) {
+  std::set<int> bytes[2];
+  for (const StreamConfig& config : stream_shortlist({{}, Finish::direct, 60, 1536, 2560, 1, 132}))
+    bytes[config.shape.tokens < 60].insert(config.prefetch_stages * config.shape.weight_stage_bytes());
+  EXPECT_THAT(bytes[0], testing::Contains(32 * 1024));
+  EXPECT_THAT(bytes[1], testing::AllOf(testing::Contains(16 * 1024), testing::Each(testing::Le(16 * 1024))));
+}
+
 TEST(HopperConfigs, PrefetchingShortensTheExpectedTimeOfSmallWeightsOnly) {
   const auto gain = [](int64_t k) {
     const Sizes sizes = {{}, Finish::direct, 4, 2688, k, 1, 132};

@@ -12,7 +12,7 @@ constexpr int64_t kTile = 128;
 /// erratic, until m nears two whole tiles.
 bool splits_long_k(const Sizes& sizes) {
   const int64_t tiles = sizes.batches * ceil_div(sizes.m, kTile) * ceil_div(sizes.n, kernels::kSlabRows);
-  return sizes.k > 4096 && 4 * sizes.m <= 7 * kTile && 2 * tiles <= sizes.sm_count;
+  return sizes.k > 5120 && 4 * sizes.m <= 7 * kTile && 2 * tiles <= sizes.sm_count;
 }
 
 /// Whether whole square tiles fill between a half and three quarters of the card. There is then no room to split k,

@@ -66,7 +66,8 @@ int stages_to_prefetch(const StreamShape& shape, const Sizes& sizes, int split) 
   const int stage_bytes = shape.weight_stage_bytes();
   if (!prefetches_deeply(sizes)) return bits_of(sizes.operands.w) < 16 ? ceil_div(16 * kKiB, stage_bytes) : 0;
   constexpr int64_t kBytesBetweenKernels = 3584 * kKiB;  // what memory could deliver while it idles
-  const int64_t most_bytes = (sizes.m <= 32 ? 64 : 32) * kKiB;
+  const bool repeats_weights = sizes.m > shape.tokens;   // so several blocks would ask for each slab
+  const int64_t most_bytes = (repeats_weights ? 16 : sizes.m <= 32 ? 64 : 32) * kKiB;
   const int64_t blocks = std::max<int64_t>(tile_count(shape, sizes) * split, 1);
   const int64_t wanted = ceil_div(std::min(kBytesBetweenKernels / blocks, most_bytes), stage_bytes);
   // Prefetching a slab past k costs half a microsecond.
