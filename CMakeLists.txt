@@ -33,13 +33,14 @@ target_include_directories(matmill_settings SYSTEM INTERFACE ${cuda_include_dir}
 target_link_libraries(matmill_settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.cpp src/io/*.cpp src/measure/*.cpp)
+file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/checkpoint/write/*.cpp src/cli/*.cpp src/measure/*.cpp
+     src/report/*.cpp)
 list(REMOVE_ITEM library_sources ${command_sources})
 list(FILTER command_sources EXCLUDE REGEX "/src/cli/main\\.cpp$")
 add_library(matmill_objects OBJECT ${library_sources} ${embedded_headers_source})
 target_link_libraries(matmill_objects PRIVATE matmill_settings)
 # The CPU's inner loops are several times slower below -O3.
-set_property(SOURCE src/backends/cpu/panel_product.cpp src/formats/decode.cpp src/formats/quantize.cpp
+set_property(SOURCE src/backends/cpu/panel_product.cpp src/quantize/cpu/decode.cpp src/quantize/cpu/quantize.cpp
              PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
 # The public library.

@@ -1,13 +1,13 @@
-// Checks the arguments of the conversions and hands them to convert/.
+// Checks the arguments of the conversions and hands them to quantize/.
 #include "matmill/quantize.hpp"
 
-#include "convert/convert.hpp"
 #include "core/parts.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "core/workspace.hpp"
-#include "formats/recipe.hpp"
-#include "kernels/convert/fp4_blocks.cuh"
+#include "kernels/quantize/fp4_blocks.cuh"
+#include "quantize/any_device.hpp"
+#include "quantize/cpu/recipe.hpp"
 #include "runtime/gpu.hpp"
 
 namespace matmill {
@@ -61,7 +61,7 @@ void validate_options(const Tensor& target, const QuantizeOptions& options) {
            "stochastic_unbiased rounding", "nvfp4");
   only_for(options.hadamard, is_e2m1(encoding), "the Hadamard transform", "nvfp4 and mxfp4");
   only_for(options.square_blocks, is_e2m1(encoding), "square_blocks", "nvfp4 and mxfp4");
-  only_for(options.amax != nullptr, formats::has_tensor_amax(encoding), "a given amax", "nvfp4 and fp8-tensor");
+  only_for(options.amax != nullptr, quantizing::cpu::has_tensor_amax(encoding), "a given amax", "nvfp4 and fp8-tensor");
   only_for(options.delayed.scale != nullptr, encoding == Encoding::fp8_tensor, "delayed scaling", "fp8-tensor");
   require(!options.hadamard || target.cols % kRun == 0,
           "the Hadamard transform needs a multiple of {} columns, not {}; pad the rows with zeros", kRun, target.cols);
@@ -86,7 +86,7 @@ void validate_target(const Tensor& source, const Tensor& target) {
 }
 
 float divisor_for(const QuantizeOptions& options) {
-  return nvfp4_divisor(formats::rule_for(Encoding::nvfp4, options.scale_rule),
+  return nvfp4_divisor(quantizing::cpu::rule_for(Encoding::nvfp4, options.scale_rule),
                        options.rounding == Rounding::stochastic_unbiased);
 }
 
@@ -119,7 +119,7 @@ void clear_outer_scales(Device device, const Tensor& target, void* stream) {
   const int64_t rows = target.encoding == Encoding::fp8_row ? target.rows : 1;
   if (target.batches == 0 || rows == 0) return;
   const DeviceScope scope(device);
-  convert::clear(device, view, target.batches, rows, stream);
+  quantizing::clear(device, view, target.batches, rows, stream);
 }
 
 Storage storage_of(const Tensor& tensor) {
@@ -150,7 +150,7 @@ void relayout(Device device, const Tensor& source, const Tensor& target, const C
   require(source.packed == target.packed || source.values.data != target.values.data,
           "the source and the target are both at {}; changing the layout needs separate memory", target.values.data);
   const DeviceScope scope(device);
-  convert::relayout(device, source, target, context.stream);
+  quantizing::relayout(device, source, target, context.stream);
 }
 
 void validate_swizzled(const Tensor& tensor, std::string_view role) {
@@ -182,17 +182,17 @@ Tensor describe_quantized(const Storage& storage, const Tensor& source, const Qu
 std::size_t quantize_workspace_bytes(Device device, const Tensor& source, const Tensor& target,
                                      const QuantizeOptions& options) {
   validate_quantize(source, target, options);
-  return with_room_to_align(convert::quantize_workspace_bytes(device, target, options));
+  return with_room_to_align(quantizing::quantize_workspace_bytes(device, target, options));
 }
 
 void quantize(Device device, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
               const Context& context) {
   validate_quantize(source, target, options);
   if (!has_work(source, target)) return clear_outer_scales(device, target, context.stream);
-  const Context aligned = with_aligned_workspace(context, convert::quantize_workspace_bytes(device, target, options),
+  const Context aligned = with_aligned_workspace(context, quantizing::quantize_workspace_bytes(device, target, options),
                                                  "quantize_workspace_bytes()");
   const DeviceScope scope(device);
-  convert::quantize(device, source, target, options, aligned);
+  quantizing::quantize(device, source, target, options, aligned);
 }
 
 void dequantize(Device device, const Tensor& source, const Tensor& target, const Context& context) {
@@ -201,7 +201,7 @@ void dequantize(Device device, const Tensor& source, const Tensor& target, const
   validate_target(source, target);
   if (!has_work(source, target)) return;
   const DeviceScope scope(device);
-  convert::dequantize(device, source, target, convert::Scales::all, context.stream);
+  quantizing::dequantize(device, source, target, quantizing::Scales::all, context.stream);
 }
 
 Tensor describe_unpacked(const Tensor& weight) {
@@ -230,20 +230,20 @@ void unpack(Device device, const Tensor& source, const Tensor& target, const Con
 
 std::size_t swizzled_scale_bytes(const Tensor& tensor) {
   validate_swizzled(tensor, "the tensor");
-  return convert::swizzled_scale_bytes(tensor);
+  return quantizing::swizzled_scale_bytes(tensor);
 }
 
 void swizzle_scales(Device device, const Tensor& source, void* swizzled, const Context& context) {
   if (!has_scales(source, kSource, swizzled)) return;
   const DeviceScope scope(device);
-  convert::swizzle_scales(device, source, swizzled, context.stream);
+  quantizing::swizzle_scales(device, source, swizzled, context.stream);
 }
 
 void unswizzle_scales(Device device, const void* swizzled, const Tensor& target, const Context& context) {
   if (!has_scales(target, kTarget, swizzled)) return;
   validate_writable(target, kTarget);
   const DeviceScope scope(device);
-  convert::unswizzle_scales(device, swizzled, target, context.stream);
+  quantizing::unswizzle_scales(device, swizzled, target, context.stream);
 }
 
 }  // namespace matmill

@@ -4,8 +4,8 @@
 
 #include "checkpoint/layer.hpp"
 #include "core/text.hpp"
-#include "formats/for_each.hpp"
 #include "kernels/elements.cuh"
+#include "quantize/cpu/for_each.hpp"
 
 namespace matmill::checkpoint {
 namespace {
@@ -86,7 +86,7 @@ LoadedWeight assemble(const Layer& layer, int64_t rows, std::vector<int32_t> gro
   }
   LoadedWeight weight = allocate(storage, {rows, cols});
   const Tensor& tensor = weight.tensor;
-  formats::for_each_row({1, ceil_div(rows, kBandRows), kBandRows * cols}, [&](int64_t /*batch*/, int64_t band) {
+  quantizing::cpu::for_each_row({1, ceil_div(rows, kBandRows), kBandRows * cols}, [&](int64_t /*batch*/, int64_t band) {
     const int64_t end = std::min(rows, (band + 1) * kBandRows);
     for (int64_t col = 0; col < cols; ++col) {
       for (int64_t row = band * kBandRows; row < end; ++row) {

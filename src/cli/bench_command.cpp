@@ -30,12 +30,12 @@ std::vector<Case> cases_of(const BenchOptions& options, Device device) {
 }
 
 /// Fills in the report's results, and why they are incomplete if they are.
-Exit measure_all(measure::Bench& bench, const std::vector<Case>& cases, bool quiet, io::Report& report,
+Exit measure_all(measure::Bench& bench, const std::vector<Case>& cases, bool quiet, report::Report& report,
                  const InterruptWatch& watch, Console& console) {
   Table table;
-  const auto emit = [&](const io::ResultRow& row) {
+  const auto emit = [&](const report::ResultRow& row) {
     report.results.push_back(row);
-    if (quiet && row.status != io::Status::wrong) return;
+    if (quiet && row.status != report::Status::wrong) return;
     for (const std::string& line : table.lines_for(row)) console.line(line);
   };
   try {
@@ -79,7 +79,7 @@ Exit run_bench(const BenchOptions& options, Console& console) {
   console.progress(0, cases.size(), "compiling kernels");
   measure::precompile_cases(device, cases, filter);
 
-  io::Report report{device_facts(device), options.method, selection.seed, {}, {}, {}, {}, {}};
+  report::Report report{device_facts(device), options.method, selection.seed, {}, {}, {}, {}, {}};
   const InterruptWatch watch;
   const Exit ending = measure_all(bench, cases, options.quiet, report, watch, console);
   console.end_progress();
@@ -89,20 +89,21 @@ Exit run_bench(const BenchOptions& options, Console& console) {
   for (const std::string& line : sweep_summary(report.results)) console.line(line);
   report.steps = model.steps(report.results);
   for (const std::string& line : step_summary(report.steps)) console.line(line);
-  const auto count = [&](io::Status status) {
-    return std::ranges::count(report.results, status, &io::ResultRow::status);
+  const auto count = [&](report::Status status) {
+    return std::ranges::count(report.results, status, &report::ResultRow::status);
   };
-  console.line(text("\n{} verified and timed, {} unsupported, {} wrong", count(io::Status::ok),
-                    count(io::Status::unsupported), count(io::Status::wrong)));
+  console.line(text("\n{} verified and timed, {} unsupported, {} wrong", count(report::Status::ok),
+                    count(report::Status::unsupported), count(report::Status::wrong)));
   if (!report.interrupted.empty()) console.error(report.interrupted);
   require(!report.results.empty() || ending != Exit::fine,
           "no candidate matches --backend and --config; --all-candidates widens the list");
   files.write_or_rescue(report, console);
 
-  if (count(io::Status::wrong) > 0) return Exit::wrong_result;
+  if (count(report::Status::wrong) > 0) return Exit::wrong_result;
   if (ending != Exit::fine) return ending;
   if (!bench.shortage().empty()) fail(ErrorCode::out_of_memory, "{}", bench.shortage());
-  if (count(io::Status::ok) == 0) fail(ErrorCode::unsupported, "nothing could run: {}", report.results.front().reason);
+  if (count(report::Status::ok) == 0)
+    fail(ErrorCode::unsupported, "nothing could run: {}", report.results.front().reason);
   return Exit::fine;
 }
 

@@ -4,9 +4,9 @@
 #include "cli/model_plan.hpp"
 #include "cli/parse.hpp"
 #include "core/text.hpp"
-#include "measure/check.hpp"
-#include "measure/concurrency.hpp"
-#include "measure/hazards.hpp"
+#include "measure/cases/hazards.hpp"
+#include "measure/verify/check.hpp"
+#include "measure/verify/concurrency.hpp"
 #include "runtime/device.hpp"
 #include "runtime/kernel_cache.hpp"
 

@@ -9,9 +9,9 @@
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "core/version.hpp"
-#include "io/routing_file.hpp"
-#include "measure/routing.hpp"
-#include "measure/suites.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/cases/routing_file.hpp"
+#include "measure/cases/suites.hpp"
 
 namespace matmill::cli {
 namespace {
@@ -36,7 +36,7 @@ void add_selection(CLI::App& app, Selection& selection) {
   add_list(app, "--suite", selection.suites, "NAME,..", join(measure::suite_names()));
   add_list(app, "--shape", selection.shapes, "MxNxK", "A dense product, out[m, n] = x[m, k] * w[n, k]^T");
   add_list(app, "--grouped", selection.grouped_shapes, "NxK", "A grouped product with an n by k weight per expert");
-  add_number(app, "--experts", selection.experts, 1, io::kMostExperts, "Of --grouped (default 32)");
+  add_number(app, "--experts", selection.experts, 1, measure::kMostExperts, "Of --grouped (default 32)");
   app.add_option("--routing", selection.routing,
                  text("Of --grouped: a file of rows per expert, or one of {}", join(measure::distribution_names())))
       ->type_name("NAME|FILE");
@@ -93,7 +93,7 @@ void add_compare_flags(CLI::App& app, CompareOptions& options) {
       ->type_name("N%");
 }
 
-void add_method(CLI::App& app, io::Method& method) {
+void add_method(CLI::App& app, report::Method& method) {
   app.add_flag("--sustained", method.sustained, "Run at the power limit; report watts, clock and joules");
   app.add_flag("--eager", method.eager, "Launch without a graph, so that host time counts");
   add_number(app, "--warmup", method.warmup, 0, 1 << 30, "More untimed calls before the first window");

@@ -6,7 +6,7 @@
 
 #include "cli/console.hpp"
 #include "cli/selection.hpp"
-#include "io/report.hpp"
+#include "report/report.hpp"
 
 namespace matmill::cli {
 
@@ -17,7 +17,7 @@ Exit run_command(std::vector<std::string> arguments, Console& console);
 
 struct BenchOptions {
   Selection selection;
-  io::Method method;
+  report::Method method;
   bool all_candidates = false;
   bool constant_weights = false;
   bool quiet = false;
@@ -64,7 +64,7 @@ struct CheckOptions {
 
 struct TuneOptions {
   Selection selection;
-  io::Method method;
+  report::Method method;
   std::vector<std::string> files;
   std::string output;
   std::optional<double> budget_seconds;

@@ -5,9 +5,9 @@
 #include "cli/parse.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
 #include "measure/fit/fit.hpp"
-#include "measure/statistics.hpp"
+#include "measure/timing/statistics.hpp"
 
 namespace matmill::cli {
 namespace {
@@ -16,18 +16,18 @@ using measure::Sample;
 
 struct Sweep {
   GpuInfo card;
-  std::vector<io::ResultRow> rows;
+  std::vector<report::ResultRow> rows;
 };
 
 /// By the name of the card.
 std::map<std::string, Sweep> read_sweeps(const std::vector<std::string>& paths) {
   std::map<std::string, Sweep> sweeps;
   for (const std::string& path : paths) {
-    io::Report report = io::read_report(path);
+    report::Report report = report::read_report(path);
     const std::string card = printable(report.device["name"]);
     require(report.device["compute_capability"] == "9.0",
             "{} was measured on {}; only the Hopper kernels are fitted, so measure on an H100 or H200", path, card);
-    require(std::ranges::count(report.results, io::Status::wrong, &io::ResultRow::status) == 0,
+    require(std::ranges::count(report.results, report::Status::wrong, &report::ResultRow::status) == 0,
             "{} holds a wrong result; mend that kernel before it can become a default", path);
     Sweep& sweep = sweeps[card];
     sweep.card.sm_count = static_cast<int>(parse_number(path + ": device.sms", report.device["sms"], 1, 1024, true));

@@ -2,7 +2,7 @@
 
 #include "backends/cublaslt/cublaslt.hpp"
 #include "core/text.hpp"
-#include "measure/power.hpp"
+#include "measure/timing/power.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/gpu.hpp"

@@ -6,7 +6,7 @@
 #include "cli/parse.hpp"
 #include "cli/selection.hpp"
 #include "core/text.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/routing.hpp"
 
 namespace matmill::cli {
 namespace {
@@ -16,9 +16,11 @@ constexpr int64_t kMostChoices = 1 << 26;
 
 Format unquantized(Format format) { return format <= Format::bf16 ? format : Format::bf16; }
 
-Format format_for(const io::ModelGemm& gemm, Format format) { return gemm.quantized ? format : unquantized(format); }
+Format format_for(const measure::ModelGemm& gemm, Format format) {
+  return gemm.quantized ? format : unquantized(format);
+}
 
-std::string label_of(const io::ModelGemm& gemm, int64_t tokens) {
+std::string label_of(const measure::ModelGemm& gemm, int64_t tokens) {
   return text("{} x{}, {} token{}", gemm.name, gemm.count, tokens, tokens == 1 ? "" : "s");
 }
 
@@ -47,7 +49,7 @@ ModelPlan::ModelPlan(const Selection& selection)
   if (tokens_.empty()) tokens_ = {1, 16, 256};
   formats_ = selected_formats(selection);
   if (formats_.empty()) formats_ = {Format::bf16, Format::fp8_block, Format::int4};
-  model_ = io::read_model_config(path_, parallelism_);
+  model_ = measure::read_model_config(path_, parallelism_);
   if (model_.gemms.empty()) {
     fail(ErrorCode::invalid_argument, "nothing can be derived from {} ({}); give its shapes with --shape", path_,
          model_.not_derived.front());
@@ -70,7 +72,7 @@ std::vector<int32_t> ModelPlan::expert_rows(int64_t tokens) const {
 std::vector<measure::Case> ModelPlan::cases() const {
   std::vector<measure::Case> cases;
   for (const Format selected : formats_) {
-    for (const io::ModelGemm& gemm : model_.gemms) {
+    for (const measure::ModelGemm& gemm : model_.gemms) {
       const Format format = format_for(gemm, selected);
       for (const int64_t tokens : tokens_) {
         const std::string label = label_of(gemm, tokens);
@@ -93,7 +95,7 @@ std::vector<std::string> ModelPlan::description() const {
   std::vector<std::string> lines = {
       "", text("{} on each GPU, at TP {} and EP {}:", path_, parallelism_.tp, parallelism_.ep),
       text("  {:<16} {:>5}  {}", "product", "count", "NxK/experts")};
-  for (const io::ModelGemm& gemm : model_.gemms) {
+  for (const measure::ModelGemm& gemm : model_.gemms) {
     lines.push_back(text("  {:<16} {:>5}  {}x{}{}{}", gemm.name, gemm.count, gemm.n, gemm.k,
                          gemm.experts == 0 ? "" : text("/{}", gemm.experts), gemm.quantized ? "" : ", not quantized"));
   }
@@ -103,22 +105,22 @@ std::vector<std::string> ModelPlan::description() const {
 
 double ModelPlan::weight_bytes(Format format) const {
   double bytes = stored_bytes(unquantized(format), 1, 1, model_.embedding_elements);
-  for (const io::ModelGemm& gemm : model_.gemms) {
+  for (const measure::ModelGemm& gemm : model_.gemms) {
     bytes += static_cast<double>(gemm.count) *
              stored_bytes(format_for(gemm, format), std::max(gemm.experts, 1), gemm.n, gemm.k);
   }
   return bytes;
 }
 
-io::ModelStep ModelPlan::step(const std::vector<io::ResultRow>& rows, Format format, int64_t tokens,
-                              bool constant_weights) const {
-  io::ModelStep step{std::string(name(format)), tokens, constant_weights, 0.0, 0.0, weight_bytes(format), {}};
+report::ModelStep ModelPlan::step(const std::vector<report::ResultRow>& rows, Format format, int64_t tokens,
+                                  bool constant_weights) const {
+  report::ModelStep step{std::string(name(format)), tokens, constant_weights, 0.0, 0.0, weight_bytes(format), {}};
   const auto lacks = [&](std::string_view part) { step.lacks += text("{}{}", step.lacks.empty() ? "" : ", ", part); };
-  for (const io::ModelGemm& gemm : model_.gemms) {
+  for (const measure::ModelGemm& gemm : model_.gemms) {
     const std::string label = label_of(gemm, tokens);
     std::optional<double> chosen;
     std::optional<double> baseline;
-    for (const io::ResultRow& row : rows) {
+    for (const report::ResultRow& row : rows) {
       if (row.suite != "model" || row.label != label || row.format != name(format_for(gemm, format))) continue;
       if ((row.mode.find("constant-weights") != std::string::npos) != constant_weights) continue;
       if (row.chosen) chosen = row.time_us;
@@ -132,10 +134,10 @@ io::ModelStep ModelPlan::step(const std::vector<io::ResultRow>& rows, Format for
   return step;
 }
 
-std::vector<io::ModelStep> ModelPlan::steps(const std::vector<io::ResultRow>& rows) const {
+std::vector<report::ModelStep> ModelPlan::steps(const std::vector<report::ResultRow>& rows) const {
   const bool has_both = std::ranges::any_of(
-      rows, [](const io::ResultRow& row) { return row.mode.find("constant-weights") != std::string::npos; });
-  std::vector<io::ModelStep> steps;
+      rows, [](const report::ResultRow& row) { return row.mode.find("constant-weights") != std::string::npos; });
+  std::vector<report::ModelStep> steps;
   for (const int64_t tokens : tokens_) {
     for (const Format format : formats_) {
       steps.push_back(step(rows, format, tokens, false));
@@ -145,13 +147,13 @@ std::vector<io::ModelStep> ModelPlan::steps(const std::vector<io::ResultRow>& ro
   return steps;
 }
 
-std::vector<std::string> step_summary(const std::vector<io::ModelStep>& steps) {
+std::vector<std::string> step_summary(const std::vector<report::ModelStep>& steps) {
   if (steps.empty()) return {};
   const auto milliseconds = [](const std::optional<double>& us) { return us ? text("{:.3f}", *us / 1e3) : "-"; };
   std::vector<std::string> lines = {
       "", "The model on each GPU: GEMM time per step (no attention or communication), and weight memory:",
       text("  {:>7}  {:<12} {:>10} {:>12} {:>11}", "tokens", "format", "ms", "cuBLASLt ms", "weights GB")};
-  for (const io::ModelStep& step : steps) {
+  for (const report::ModelStep& step : steps) {
     lines.push_back(text("  {:>7}  {:<12} {:>10} {:>12} {:>11.3f}{}{}", step.tokens, step.format,
                          milliseconds(step.time_us), milliseconds(step.baseline_us), step.weight_bytes / 1e9,
                          step.constant_weights ? "  constant-weights" : "",

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "io/model_config.hpp"
-#include "io/report.hpp"
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
+#include "measure/cases/model_config.hpp"
+#include "report/report.hpp"
 
 namespace matmill::cli {
 
@@ -21,22 +21,22 @@ class ModelPlan {
   /// A table of the products, and what was not derived.
   [[nodiscard]] std::vector<std::string> description() const;
   /// One for each format and count of tokens.
-  [[nodiscard]] std::vector<io::ModelStep> steps(const std::vector<io::ResultRow>& rows) const;
+  [[nodiscard]] std::vector<report::ModelStep> steps(const std::vector<report::ResultRow>& rows) const;
 
  private:
   [[nodiscard]] std::vector<std::int32_t> expert_rows(std::int64_t tokens) const;
   [[nodiscard]] double weight_bytes(Format format) const;
-  [[nodiscard]] io::ModelStep step(const std::vector<io::ResultRow>& rows, Format format, std::int64_t tokens,
-                                   bool constant_weights) const;
+  [[nodiscard]] report::ModelStep step(const std::vector<report::ResultRow>& rows, Format format, std::int64_t tokens,
+                                       bool constant_weights) const;
 
   std::string path_;
-  io::Parallelism parallelism_;
+  measure::Parallelism parallelism_;
   std::uint64_t seed_;
   std::vector<Format> formats_;
   std::vector<std::int64_t> tokens_;
-  io::Model model_;
+  measure::Model model_;
 };
 
-std::vector<std::string> step_summary(const std::vector<io::ModelStep>& steps);
+std::vector<std::string> step_summary(const std::vector<report::ModelStep>& steps);
 
 }  // namespace matmill::cli

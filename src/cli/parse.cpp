@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/text.hpp"
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
 
 namespace matmill::cli {
 namespace {

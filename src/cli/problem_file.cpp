@@ -8,9 +8,9 @@
 #include "cli/parse.hpp"
 #include "core/text.hpp"
 #include "core/text_file.hpp"
-#include "io/routing_file.hpp"
-#include "measure/cost.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/cost.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/cases/routing_file.hpp"
 #include "measure/tune/tuner.hpp"
 
 namespace matmill::cli {
@@ -81,7 +81,7 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
   const int32_t n = size_in("n", words.at("n"));
   const int32_t k = size_in("k", words.at("k"));
   if (!words.has("experts")) return measure::dense_case(format, m, n, k);
-  const int32_t experts = size_in("experts", words.at("experts"), 1, io::kMostExperts);
+  const int32_t experts = size_in("experts", words.at("experts"), 1, measure::kMostExperts);
   const int32_t top_k = words.has("layer") ? size_in("top-k", words.at("top-k"), 1, 1024) : 1;
   require(int64_t{m} * top_k <= kMostRoutedRows, "it routes more than {} rows", kMostRoutedRows);
   if (!words.has("layer")) {
@@ -89,7 +89,8 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
     return measure::grouped_case(format, grouping, measure::rows_filling(m, grouping, popularity(experts)), n, k);
   }
   const bool mapped = words.has("global-experts");
-  const int32_t global = mapped ? size_in("global-experts", words.at("global-experts"), 1, io::kMostExperts) : experts;
+  const int32_t global =
+      mapped ? size_in("global-experts", words.at("global-experts"), 1, measure::kMostExperts) : experts;
   require(int64_t{m} * top_k * global <= kMostDrawingSteps, "it has too many tokens to route over {} experts", global);
   measure::LayerRouting routing;
   routing.top_k = top_k;

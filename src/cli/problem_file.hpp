@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
 #include "tuning/file.hpp"
 
 namespace matmill::cli {

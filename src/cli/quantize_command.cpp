@@ -6,31 +6,31 @@
 #include <filesystem>
 
 #include "checkpoint/model_files.hpp"
+#include "checkpoint/write/compressed_tensors.hpp"
+#include "checkpoint/write/pending_folder.hpp"
 #include "cli/command.hpp"
 #include "cli/interrupt.hpp"
 #include "cli/parse.hpp"
 #include "core/file.hpp"
 #include "core/parts.hpp"
 #include "core/text.hpp"
-#include "io/compressed_tensors.hpp"
-#include "io/pending_folder.hpp"
 
 namespace matmill::cli {
 namespace {
 
 namespace fs = std::filesystem;
 using checkpoint::ModelFiles;
+using checkpoint::PendingFolder;
 using checkpoint::StoredArray;
-using io::PendingFolder;
 
 constexpr std::string_view kWeightSuffix = ".weight";
 
-io::CompressedScheme scheme_of(const QuantizeModelOptions& options) {
+checkpoint::CompressedScheme scheme_of(const QuantizeModelOptions& options) {
   using enum Encoding;
   constexpr auto kFormats =
       std::to_array<std::string_view>({"fp8", "fp8-tensor", "fp8-row", "fp8-block", "int4", "mxfp4", "nvfp4"});
   constexpr std::array kEncodings = {fp8_tensor, fp8_tensor, fp8_row, fp8_block, int4, mxfp4, nvfp4};
-  io::CompressedScheme scheme;
+  checkpoint::CompressedScheme scheme;
   Storage& storage = scheme.storage;
   storage.encoding = kEncodings[find_name("format", options.format, kFormats)];
   require(storage.encoding == int4 || (!options.group_size && !options.asymmetric),
@@ -141,12 +141,12 @@ class Conversion {
   float amax_of(const std::string& layer) {
     const auto [known, is_new] = amaxes_.try_emplace(layer);
     if (!is_new) return known->second;
-    known->second = io::finite_amax(layer, *layers_.at(layer));
+    known->second = checkpoint::finite_amax(layer, *layers_.at(layer));
     files_.release_pages(layer + ".weight");
     return known->second;
   }
 
-  void quantize_layer(const std::string& layer, io::SafetensorsWriter& writer) {
+  void quantize_layer(const std::string& layer, checkpoint::SafetensorsWriter& writer) {
     console_.progress(done_++, layers_.size(), printable(layer));
     float amax = amax_of(layer);
     const bool is_nvfp4 = scheme_.storage.encoding == Encoding::nvfp4;
@@ -166,18 +166,18 @@ class Conversion {
     const auto is_quantized = [&](const std::string& name) {
       return name.ends_with(kWeightSuffix) && layers_.contains(layer_of(name));
     };
-    std::vector<io::PlannedArray> plan;
+    std::vector<checkpoint::PlannedArray> plan;
     for (const auto& [name, array] : shard.arrays()) {
       if (files_.find(name) != &array) continue;  // the index does not list it
       if (!is_quantized(name)) plan.push_back({name, array.dtype, array.shape});
       if (is_quantized(name)) std::ranges::move(scheme_.arrays(layer_of(name), array), std::back_inserter(plan));
     }
-    for (const io::PlannedArray& array : plan) {
+    for (const checkpoint::PlannedArray& array : plan) {
       bytes_ += array.bytes();
       weight_map_ +=
           text("{}\n  {}: {}", weight_map_.empty() ? "" : ",", json_string(array.name), json_string(file_name));
     }
-    io::SafetensorsWriter writer(folder / file_name, plan);
+    checkpoint::SafetensorsWriter writer(folder / file_name, plan);
     for (const auto& [name, array] : shard.arrays()) {
       if (watch.seen()) return false;
       if (files_.find(name) != &array) continue;
@@ -205,7 +205,7 @@ class Conversion {
 
   const QuantizeModelOptions& options_;
   Console& console_;
-  io::CompressedScheme scheme_;
+  checkpoint::CompressedScheme scheme_;
   ModelFiles files_;
   std::map<std::string, const StoredArray*> layers_;  ///< those to quantize
   std::vector<std::string> ignored_ = {"lm_head"};    ///< a tied head has no tensor of its own

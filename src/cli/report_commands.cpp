@@ -6,12 +6,12 @@
 #include "cli/report_files.hpp"
 #include "cli/table.hpp"
 #include "core/text.hpp"
-#include "measure/statistics.hpp"
+#include "measure/timing/statistics.hpp"
 
 namespace matmill::cli {
 namespace {
 
-using io::ResultRow;
+using report::ResultRow;
 using Rows = std::vector<const ResultRow*>;
 
 std::string title_of(const ResultRow& row) {
@@ -23,7 +23,7 @@ struct Cases {
   std::vector<std::string> titles;  ///< in the file's order
   std::map<std::string, Rows> rows;
 
-  explicit Cases(const io::Report& report) {
+  explicit Cases(const report::Report& report) {
     for (const ResultRow& row : report.results) {
       Rows& known = rows[title_of(row)];
       if (known.empty()) titles.push_back(title_of(row));
@@ -39,7 +39,7 @@ const ResultRow& main_row(const Rows& rows) {
   return found == rows.end() ? *rows.front() : **found;
 }
 
-void warn_of_differences(const io::Report& before, const io::Report& after, Console& console) {
+void warn_of_differences(const report::Report& before, const report::Report& after, Console& console) {
   for (const auto& [key, value] : before.device) {
     const auto other = after.device.find(key);
     if (other == after.device.end() || other->second == value) continue;
@@ -91,14 +91,14 @@ Exit run_report(const ReportOptions& options) {
   require(!options.html_path.empty() || !options.csv_path.empty(), "name a file to write with --html or --csv");
   const ReportFiles files{"", options.csv_path, options.html_path};
   files.require_writable({options.json_path});
-  files.write(io::read_report(options.json_path));
+  files.write(report::read_report(options.json_path));
   return Exit::fine;
 }
 
 Exit run_compare(const CompareOptions& options, Console& console) {
   const std::optional<double> limit = parse_limit(options.fail_over);
-  const io::Report before = io::read_report(options.before_path);
-  const io::Report after = io::read_report(options.after_path);
+  const report::Report before = report::read_report(options.before_path);
+  const report::Report after = report::read_report(options.after_path);
   const Cases old_cases(before);
   const Cases new_cases(after);
   const auto is_new = [&](const std::string& title) { return !old_cases.rows.contains(title); };
@@ -123,7 +123,7 @@ Exit run_compare(const CompareOptions& options, Console& console) {
         old_row.backend == new_row->backend ? "" : text(" ({} to {})", old_row.backend, new_row->backend);
     console.line(text("{} {}{}", compare_times(old_row, *new_row, limit, tally), title, printable(moved)));
   }
-  const auto wrong = std::ranges::count(after.results, io::Status::wrong, &ResultRow::status);
+  const auto wrong = std::ranges::count(after.results, report::Status::wrong, &ResultRow::status);
   const auto compared = std::ssize(tally.ratios);
   require(compared + tally.lost + wrong > 0, "{} has no timed case to compare with", options.before_path);
   console.line(text("\n{} slower, {} faster, {} within noise, {} lost, {} new, {} wrong", tally.slower, tally.faster,

@@ -29,7 +29,7 @@ void require_writable_path(const std::string& path) {
   require(access(folder_of(path).c_str(), W_OK) == 0, "cannot write {}: its folder is missing or read-only", path);
 }
 
-void rescue(const io::Report& report, Console& console) {
+void rescue(const report::Report& report, Console& console) {
   const std::string folder = environment("TMPDIR");
   const std::string path = temporary_name((folder.empty() ? "/tmp" : folder) + "/matmill-results") + ".json";
   try {
@@ -58,10 +58,10 @@ void ReportFiles::require_writable(const std::vector<std::string>& inputs) const
   }
 }
 
-void ReportFiles::write(const io::Report& report) const {
+void ReportFiles::write(const report::Report& report) const {
   std::exception_ptr failure;
   for (const auto& [path, format] :
-       {std::pair{&json, &io::to_json}, std::pair{&csv, &io::to_csv}, std::pair{&html, &io::to_html}}) {
+       {std::pair{&json, &report::to_json}, std::pair{&csv, &report::to_csv}, std::pair{&html, &report::to_html}}) {
     try {
       if (!path->empty()) write_file_atomically(*path, format(report));
     } catch (const Error&) {
@@ -71,7 +71,7 @@ void ReportFiles::write(const io::Report& report) const {
   if (failure) std::rethrow_exception(failure);
 }
 
-void ReportFiles::write_or_rescue(const io::Report& report, Console& console) const {
+void ReportFiles::write_or_rescue(const report::Report& report, Console& console) const {
   try {
     write(report);
   } catch (const Error&) {

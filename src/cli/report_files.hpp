@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/console.hpp"
-#include "io/report.hpp"
+#include "report/report.hpp"
 
 namespace matmill::cli {
 
@@ -19,10 +19,10 @@ struct ReportFiles {
   void require_writable(const std::vector<std::string>& inputs) const;
 
   /// Writes each file that it can, and then throws the first failure.
-  void write(const io::Report& report) const;
+  void write(const report::Report& report) const;
 
   /// Like write(), but a failure first puts the results in the temporary folder, or else on the console.
-  void write_or_rescue(const io::Report& report, Console& console) const;
+  void write_or_rescue(const report::Report& report, Console& console) const;
 };
 
 }  // namespace matmill::cli

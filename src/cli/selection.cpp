@@ -9,9 +9,9 @@
 #include "cli/model_plan.hpp"
 #include "cli/parse.hpp"
 #include "core/text.hpp"
-#include "io/routing_file.hpp"
-#include "measure/routing.hpp"
-#include "measure/suites.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/cases/routing_file.hpp"
+#include "measure/cases/suites.hpp"
 #include "runtime/gpu.hpp"
 
 namespace matmill::cli {
@@ -119,7 +119,7 @@ std::vector<int32_t> selected_rows(const Selection& selection, const std::string
                        (routing.find_first_of("./") != std::string::npos || access(routing.c_str(), F_OK) == 0);
   if (is_file) {
     require(!selection.mean_rows, "--rows does not apply to the counts in {}; leave it out", routing);
-    std::vector<int32_t> rows = io::read_routing_file(routing);
+    std::vector<int32_t> rows = measure::read_routing_file(routing);
     const int experts = selection.experts.value_or(static_cast<int>(rows.size()));
     require(experts <= std::ssize(rows), "--experts is {}, but {} holds only {} counts", experts, routing, rows.size());
     rows.resize(experts);

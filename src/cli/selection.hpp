@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
 
 namespace matmill::cli {
 

@@ -4,13 +4,13 @@
 
 #include "cli/parse.hpp"
 #include "core/text.hpp"
-#include "measure/case.hpp"
-#include "measure/statistics.hpp"
+#include "measure/cases/case.hpp"
+#include "measure/timing/statistics.hpp"
 
 namespace matmill::cli {
 namespace {
 
-using io::ResultRow;
+using report::ResultRow;
 using Rows = std::vector<const ResultRow*>;
 
 constexpr std::int64_t kFewRows = 256;

@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "io/report.hpp"
+#include "report/report.hpp"
 
 namespace matmill::cli {
 
 /// For each format and mode: the mean speed-up at few rows, the worst case, and the worst time over that at a larger
 /// m. Empty without timed rows of that suite.
-std::vector<std::string> sweep_summary(const std::vector<io::ResultRow>& rows);
+std::vector<std::string> sweep_summary(const std::vector<report::ResultRow>& rows);
 
 }  // namespace matmill::cli

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "measure/statistics.hpp"
+#include "measure/timing/statistics.hpp"
 
 namespace matmill::cli {
 namespace {
 
-using io::ResultRow;
+using report::ResultRow;
 
 std::string cell(const std::optional<double>& value, int decimals, const char* unit = "") {
   return value ? text("{:.{}f}{}", *value, decimals, unit) : "-";
@@ -27,8 +27,8 @@ std::string figures(const std::string& time, const std::string& interval, const 
 }
 
 std::string outcome_of(const ResultRow& row) {
-  if (row.status == io::Status::unsupported) return "unsupported: " + row.reason;
-  if (row.status == io::Status::wrong) return text("WRONG [{}]: {}", row.config, row.reason);
+  if (row.status == report::Status::unsupported) return "unsupported: " + row.reason;
+  if (row.status == report::Status::wrong) return text("WRONG [{}]: {}", row.config, row.reason);
   // A single window says nothing about noise.
   const std::string interval = row.ci95_us > 0 ? "+-" + cell(row.ci95_us, row.ci95_us < 100 ? 2 : 0) : "-";
   std::string words = figures(cell(row.time_us, 2), interval, cell(row.tflops, row.tflops < 1 ? 3 : 1),
@@ -79,7 +79,7 @@ std::string shape_of(const ResultRow& row) {
   return text("{}x{}x{}{}", row.m, row.n, row.k, row.groups == 1 ? "" : text("/{}", row.groups));
 }
 
-std::string method_line(const io::Method& method, bool on_gpu) {
+std::string method_line(const report::Method& method, bool on_gpu) {
   const std::string length = method.iterations ? text("{} calls", *method.iterations) : text("{} ms", method.window_ms);
   const char* launches = method.eager ? ", cold weights, host time included" : ", cold weights, replayed from a graph";
   return text(

@@ -4,18 +4,18 @@
 #include <string>
 #include <vector>
 
-#include "io/report.hpp"
+#include "report/report.hpp"
 
 namespace matmill::cli {
 
-std::string shape_of(const io::ResultRow& row);
-std::string method_line(const io::Method& method, bool on_gpu);
+std::string shape_of(const report::ResultRow& row);
+std::string method_line(const report::Method& method, bool on_gpu);
 
 /// Takes rows one at a time, so that each can be shown as soon as it is measured.
 class Table {
  public:
   /// The row's line, after a heading if it starts a suite.
-  std::vector<std::string> lines_for(const io::ResultRow& row);
+  std::vector<std::string> lines_for(const report::ResultRow& row);
 
  private:
   std::string heading_;
@@ -23,9 +23,9 @@ class Table {
 };
 
 /// One line for each suite, format and mode: how the chosen back end did against cuBLASLt and the roofline.
-std::vector<std::string> headline(const std::vector<io::ResultRow>& rows);
+std::vector<std::string> headline(const std::vector<report::ResultRow>& rows);
 
 /// How the tuning file's picks did against the untuned ones; empty without a file.
-std::vector<std::string> tuned_summary(const std::vector<io::ResultRow>& rows);
+std::vector<std::string> tuned_summary(const std::vector<report::ResultRow>& rows);
 
 }  // namespace matmill::cli

@@ -11,8 +11,8 @@
 #include "cli/problem_file.hpp"
 #include "cli/tune_plan.hpp"
 #include "core/text.hpp"
-#include "measure/cost.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/cost.hpp"
+#include "measure/cases/routing.hpp"
 #include "measure/tune/tuner.hpp"
 #include "runtime/kernel_cache.hpp"
 

@@ -5,8 +5,8 @@
 
 #include "cli/parse.hpp"
 #include "core/file.hpp"
-#include "measure/cost.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/cost.hpp"
+#include "measure/cases/routing.hpp"
 #include "measure/tune/tuner.hpp"
 
 namespace matmill::cli {

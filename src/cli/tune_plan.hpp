@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "measure/case.hpp"
+#include "measure/cases/case.hpp"
 #include "tuning/signature.hpp"
 
 namespace matmill::cli {

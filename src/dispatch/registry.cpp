@@ -6,12 +6,12 @@
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/generic/generic.hpp"
 #include "backends/hopper/hopper.hpp"
-#include "backends/unfused_epilogue.hpp"
-#include "backends/unfused_moe.hpp"
-#include "convert/convert.hpp"
+#include "backends/steps/unfused_epilogue.hpp"
+#include "backends/steps/unfused_moe.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
+#include "quantize/any_device.hpp"
 #include "runtime/gpu.hpp"
 
 namespace matmill {
@@ -119,7 +119,7 @@ MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
 std::vector<KernelSpec> default_kernels(int compute_capability) {
   std::vector<KernelSpec> specs = compute_capability == 90 ? hopper::default_kernels() : std::vector<KernelSpec>{};
   for (const auto& more : {cublaslt::default_kernels(), generic::default_kernels(), unfused_epilogue::default_kernels(),
-                           unfused_moe::default_kernels(), convert::default_kernels()}) {
+                           unfused_moe::default_kernels(), quantizing::default_kernels()}) {
     specs.insert(specs.end(), more.begin(), more.end());
   }
   std::ranges::sort(specs);

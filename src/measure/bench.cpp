@@ -4,14 +4,14 @@
 
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
-#include "measure/cost.hpp"
+#include "measure/cases/cost.hpp"
 #include "measure/tune/tuner.hpp"
 
 namespace matmill::measure {
 namespace {
 
-using io::ResultRow;
-using io::Status;
+using report::ResultRow;
+using report::Status;
 
 /// How many contenders take turns, and so how many graphs exist at once.
 constexpr std::size_t kHeatSize = 16;

@@ -4,11 +4,11 @@
 #include <functional>
 #include <optional>
 
-#include "io/report.hpp"
-#include "measure/product_workload.hpp"
-#include "measure/roofline.hpp"
-#include "measure/timer.hpp"
-#include "measure/trial.hpp"
+#include "measure/timing/roofline.hpp"
+#include "measure/timing/timer.hpp"
+#include "measure/verify/product_workload.hpp"
+#include "measure/verify/trial.hpp"
+#include "report/report.hpp"
 #include "tuning/table.hpp"
 
 namespace matmill::measure {
@@ -16,7 +16,7 @@ namespace matmill::measure {
 /// Needs a DeviceScope.
 class Bench {
  public:
-  using RowSink = std::function<void(const io::ResultRow&)>;
+  using RowSink = std::function<void(const report::ResultRow&)>;
 
   /// Throws ErrorCode::unavailable if a sustained method cannot read the card's power. With `tuning`, each case
   /// also runs what that table picks.
@@ -36,7 +36,7 @@ class Bench {
  private:
   struct Entry;
 
-  [[nodiscard]] io::ResultRow row_for(const Case& spec) const;
+  [[nodiscard]] report::ResultRow row_for(const Case& spec) const;
   std::vector<Contender> select(const Case& spec, const Workload& workload, const RowSink& emit) const;
   void note_shortage(const Case& spec, const Error& error);
   void admit(const Case& spec, Workload& workload, const Buffer& workspace, int weight_copies, Entry& entry);

@@ -10,8 +10,8 @@
 #include <matmill/quantize.hpp>
 #include <sstream>
 
+#include "checkpoint/write/safetensors_writer.hpp"
 #include "core/file.hpp"
-#include "io/safetensors_writer.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/shared_data.hpp"
 
@@ -96,8 +96,8 @@ TEST_F(Manual, QuantizingAndPacking) {
 TEST_F(Manual, LoadingAWeight) {
   const matmill::ScratchFolder folder;
   const std::string path = folder / "model.safetensors";
-  const matmill::io::PlannedArray array = {"model.layers.0.mlp.down_proj.weight", "BF16", {n, k}};
-  matmill::io::SafetensorsWriter writer(path, {array});
+  const matmill::checkpoint::PlannedArray array = {"model.layers.0.mlp.down_proj.weight", "BF16", {n, k}};
+  matmill::checkpoint::SafetensorsWriter writer(path, {array});
   writer.write(array, threes.data());
   writer.finish();
   matmill::Problem problem;

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "measure/layer_workload.hpp"
-#include "measure/product_workload.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/verify/layer_workload.hpp"
+#include "measure/verify/product_workload.hpp"
 
 namespace matmill::test {
 

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "core/problem.hpp"
-#include "formats/host_tensor.hpp"
+#include "quantize/host_tensor.hpp"
 
 namespace matmill {
 namespace {

@@ -87,10 +87,10 @@ void run_on_cpu(const Problem& problem, const Plan& plan) {
     const Steps steps = pieces.steps(piece);
     if (steps.alpha) emulate<kernels::WriteAlpha>(1, *steps.alpha);
     for (const auto& decode : steps.decodes) {
-      if (decode) convert::dequantize(Device::cpu(), decode->source, decode->target, decode->scales, nullptr);
+      if (decode) quantizing::dequantize(Device::cpu(), decode->source, decode->target, decode->scales, nullptr);
     }
     for (const auto& swizzle : steps.swizzles) {
-      if (swizzle) convert::swizzle_scales(Device::cpu(), swizzle->source, swizzle->target, nullptr);
+      if (swizzle) quantizing::swizzle_scales(Device::cpu(), swizzle->source, swizzle->target, nullptr);
     }
     emulate<kernels::StageOperands>(kernels::StageOperands::blocks(steps.copies), steps.copies);
     model_library(steps.gemm);

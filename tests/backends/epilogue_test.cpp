@@ -11,7 +11,7 @@
 #include "kernels/finish_sums.cuh"
 #include "matmill/matmill.hpp"
 #include "matmill/quantize.hpp"
-#include "measure/hazards.hpp"
+#include "measure/cases/hazards.hpp"
 #include "support/simt_emulator.hpp"
 
 namespace matmill {

@@ -12,8 +12,8 @@
 #include "backends/cases.hpp"
 #include "dispatch/dispatch.hpp"
 #include "matmill/matmill.hpp"
-#include "measure/stream.hpp"
-#include "measure/trial.hpp"
+#include "measure/verify/stream.hpp"
+#include "measure/verify/trial.hpp"
 #include "runtime/driver.hpp"
 
 namespace matmill {

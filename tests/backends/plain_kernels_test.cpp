@@ -5,7 +5,7 @@
 #include <random>
 
 #include "backends/cases.hpp"
-#include "backends/moe_step_params.hpp"
+#include "backends/steps/moe_step_params.hpp"
 #include "core/problem.hpp"
 #include "dispatch/dispatch.hpp"
 #include "kernels/generic_matmul.cuh"

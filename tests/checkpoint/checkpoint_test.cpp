@@ -8,9 +8,9 @@
 #include "checkpoint/layer.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
-#include "formats/host_tensor.hpp"
 #include "matmill/matmill.h"
 #include "matmill/matmill.hpp"
+#include "quantize/host_tensor.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/shared_data.hpp"
 

@@ -10,8 +10,8 @@
 #include "cli/sweep_summary.hpp"
 #include "cli/table.hpp"
 #include "core/file.hpp"
-#include "io/routing_file.hpp"
-#include "measure/suites.hpp"
+#include "measure/cases/routing_file.hpp"
+#include "measure/cases/suites.hpp"
 #include "support/command.hpp"
 #include "support/gpu.hpp"
 #include "support/scratch_folder.hpp"
@@ -59,7 +59,7 @@ TEST(RoutingFile, ReadsAsPeopleSaveIt) {
        {"3\n0\n12\n", "\xEF\xBB\xBF\x33\r\n\r\n 0\r\n12", "3, 0,\t12", "[3, 0, 12]\n", "# rows\n3 # hot\n0\n12\n#",
         "3.000000e+00\r0.0\r1.2E+01\r", "\"3\";\"0\";\"12\";\r\n;;;\r\n", "[\n 3,\n 0,\n 12\n]"}) {
     write_file_atomically(folder / "rows", contents);
-    EXPECT_THAT(io::read_routing_file(folder / "rows"), ElementsAre(3, 0, 12)) << contents;
+    EXPECT_THAT(measure::read_routing_file(folder / "rows"), ElementsAre(3, 0, 12)) << contents;
   }
 }
 
@@ -191,10 +191,10 @@ TEST(Bench, TakesAnEpilogueAndALimitOnSms) {
 }
 
 TEST(Bench, SummarisesTheSweep) {
-  std::vector<io::ResultRow> rows;
+  std::vector<report::ResultRow> rows;
   const auto add = [&](const char* format, int64_t m, int64_t n, double our_us, double baseline_us) {
     for (const bool baseline : {true, false}) {
-      io::ResultRow& row = rows.emplace_back();
+      report::ResultRow& row = rows.emplace_back();
       row.suite = "sweep", row.format = format, row.m = m, row.n = n, row.k = 8;
       row.baseline = baseline, row.chosen = !baseline;
       row.time_us = baseline ? baseline_us : our_us;
@@ -247,8 +247,8 @@ TEST(Bench, OtherModesAreNamedAndConstantWeightsStandBesideTheDefault) {
 }
 
 TEST(Bench, TheHeadlineComparesChosenRowsWithCublasLt) {
-  std::vector<io::ResultRow> rows(3);
-  for (double speedup = 1; io::ResultRow & row : rows) {
+  std::vector<report::ResultRow> rows(3);
+  for (double speedup = 1; report::ResultRow & row : rows) {
     row.suite = "decode";
     row.format = "bf16";
     row.chosen = speedup < 10;

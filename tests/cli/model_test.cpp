@@ -13,9 +13,9 @@ namespace {
 using testing::HasSubstr;
 
 std::string products(const std::string& path, int tp = 1, int ep = 1) {
-  const io::Model model = io::read_model_config(path, {tp, ep});
+  const measure::Model model = measure::read_model_config(path, {tp, ep});
   std::string list;
-  for (const io::ModelGemm& gemm : model.gemms) {
+  for (const measure::ModelGemm& gemm : model.gemms) {
     list +=
         text("{} {} {}x{}{}; ", gemm.count, gemm.name, gemm.n, gemm.k, gemm.experts ? text("/{}", gemm.experts) : "");
   }
@@ -124,7 +124,7 @@ TEST_F(SmallModel, AStepIsTheSumOfItsProducts) {
 TEST_F(SmallModel, AStepWithAnUntimedProductHasNoTime) {
   Selection selection;
   selection.model = config();
-  const io::ModelStep step = ModelPlan(selection).steps({}).front();
+  const report::ModelStep step = ModelPlan(selection).steps({}).front();
   EXPECT_FALSE(step.time_us);
   EXPECT_THAT(step.lacks, HasSubstr("a time for qkv"));
 }

@@ -3,12 +3,12 @@
 
 #include <limits>
 
+#include "checkpoint/write/pending_folder.hpp"
+#include "checkpoint/write/safetensors_writer.hpp"
 #include "core/file.hpp"
 #include "core/json.hpp"
-#include "formats/host_tensor.hpp"
-#include "io/pending_folder.hpp"
-#include "io/safetensors_writer.hpp"
 #include "matmill/checkpoint.hpp"
+#include "quantize/host_tensor.hpp"
 #include "support/command.hpp"
 #include "support/full_disk.hpp"
 #include "support/scratch_folder.hpp"
@@ -32,10 +32,10 @@ class QuantizeCommand : public testing::Test {
   }
 
   void write_shard(const std::string& file, const std::array<std::string, 2>& names) {
-    const std::vector<io::PlannedArray> plan = {{names[0], "BF16", {130, 256}}, {names[1], "BF16", {130, 256}}};
+    const std::vector<checkpoint::PlannedArray> plan = {{names[0], "BF16", {130, 256}}, {names[1], "BF16", {130, 256}}};
     std::remove((model / file).c_str());
-    io::SafetensorsWriter writer(model / file, plan);
-    for (const io::PlannedArray& array : plan) writer.write(array, values->values.data);
+    checkpoint::SafetensorsWriter writer(model / file, plan);
+    for (const checkpoint::PlannedArray& array : plan) writer.write(array, values->values.data);
     writer.finish();
   }
 
@@ -129,7 +129,7 @@ TEST_F(QuantizeCommand, AnEmptyFolderIsFilledAndNotReplaced) {
 
 TEST_F(QuantizeCommand, FinishedFilesAreKeptIfTheirNameWasTaken) {
   {
-    io::PendingFolder folder(outputs / "out");
+    checkpoint::PendingFolder folder(outputs / "out");
     write_file_atomically(folder / "config.json", "{}");
     write_file_atomically(outputs / "out", "taken");
     EXPECT_THAT([&] { folder.commit("config.json"); }, testing::ThrowsMessage<Error>(HasSubstr("are kept in")));

@@ -19,11 +19,11 @@ using testing::Not;
 
 class Reports : public testing::Test {
  protected:
-  static io::Report timed(double us, double ci95_us) {
-    io::Report report;
+  static report::Report timed(double us, double ci95_us) {
+    report::Report report;
     report.device["name"] = "H100";
     for (const int m : {1, 16}) {
-      io::ResultRow& row = report.results.emplace_back();
+      report::ResultRow& row = report.results.emplace_back();
       row.m = row.n = row.k = m;
       row.chosen = true;
       row.time_us = m == 1 ? us : 10;
@@ -32,12 +32,12 @@ class Reports : public testing::Test {
     return report;
   }
 
-  std::string saved(const std::string& name, const io::Report& report) {
+  std::string saved(const std::string& name, const report::Report& report) {
     write_file_atomically(folder / name, to_json(report));
     return folder / name;
   }
 
-  Outcome compare(const io::Report& after, const std::string& flags = " --fail-over 3%") {
+  Outcome compare(const report::Report& after, const std::string& flags = " --fail-over 3%") {
     return command("compare " + saved("a.json", timed(100, 1)) + " " + saved("b.json", after) + flags);
   }
 
@@ -61,7 +61,7 @@ TEST_F(Reports, SavedResultsGiveTheSameFiles) {
 }
 
 TEST_F(Reports, LabelsStayText) {
-  io::Report report = timed(1, 0);
+  report::Report report = timed(1, 0);
   report.results[0].label = "</script><!--<b>";
   report.results[1].label = "=1+2";
   EXPECT_THAT(to_html(report), Not(HasSubstr("<b>")));
@@ -79,10 +79,10 @@ TEST_F(Reports, TheGateAllowsForNoise) {
 }
 
 TEST_F(Reports, TheGateFailsOnLostAndWrongCases) {
-  io::Report after = timed(100, 1);
-  io::ResultRow wrong = after.results[0];
+  report::Report after = timed(100, 1);
+  report::ResultRow wrong = after.results[0];
   wrong.chosen = false;
-  wrong.status = io::Status::wrong;
+  wrong.status = report::Status::wrong;
   wrong.time_us.reset();
   after.results.push_back(wrong);
   EXPECT_THAT(compare(after).err, HasSubstr("0 lost, 1 wrong"));
@@ -93,7 +93,7 @@ TEST_F(Reports, TheGateFailsOnLostAndWrongCases) {
 }
 
 TEST_F(Reports, AnotherCardGetsAWarning) {
-  io::Report after = timed(100, 1);
+  report::Report after = timed(100, 1);
   EXPECT_EQ(compare(after).err, "");
   after.device["name"] = "H200";
   EXPECT_THAT(compare(after).err, HasSubstr("the cards differ: H100 and H200"));
@@ -115,7 +115,7 @@ TEST_F(Reports, AFileThatCannotBeWrittenCostsNeitherTheOthersNorTheResults) {
   EXPECT_THAT(read_whole_file(folder / "r.csv").value(), HasSubstr("shape,,bf16,3,8,8"));
   const std::size_t start = outcome.err.find('/');
   const std::string rescued = outcome.err.substr(start, outcome.err.find(',') - start);
-  EXPECT_EQ(io::read_report(rescued).results.size(), 2);
+  EXPECT_EQ(report::read_report(rescued).results.size(), 2);
   std::remove(rescued.c_str());
 }
 
@@ -170,7 +170,7 @@ TEST_F(Reports, ASignalEndsTheRunAndKeepsItsRows) {
     };
     std::remove((folder / "r.json").c_str());
     EXPECT_EXIT(run(), testing::ExitedWithCode(130), "");
-    EXPECT_EQ(io::read_report(folder / "r.json").interrupted, "interrupted after 1 of 2 cases");
+    EXPECT_EQ(report::read_report(folder / "r.json").interrupted, "interrupted after 1 of 2 cases");
   }
 }
 

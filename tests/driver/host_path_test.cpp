@@ -12,7 +12,7 @@
 #include "dispatch/dispatch.hpp"
 #include "driver/fake/cuda.hpp"
 #include "matmill/matmill.hpp"
-#include "measure/stream.hpp"
+#include "measure/verify/stream.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver.hpp"
 #include "support/command.hpp"

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "fuzz/targets.hpp"
-#include "measure/dice.hpp"
+#include "measure/cases/dice.hpp"
 
 namespace matmill::fuzz {
 namespace {

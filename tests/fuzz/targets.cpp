@@ -13,8 +13,8 @@
 #include "core/file.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
-#include "io/routing_file.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/cases/routing_file.hpp"
 #include "runtime/kernel_cache.hpp"
 #include "support/scratch_folder.hpp"
 #include "tuning/table.hpp"
@@ -54,7 +54,7 @@ void read_model(std::string_view input) {
   selection.tp = 1 << input.size() % 2;
   const cli::ModelPlan plan(selection);
   for (const measure::Case& spec : plan.cases()) ensure(std::min({spec.m, spec.n, spec.k}) > 0, "sizes are positive");
-  for (const io::ModelStep& step : plan.steps({})) ensure(step.weight_bytes > 0, "a model has weights");
+  for (const report::ModelStep& step : plan.steps({})) ensure(step.weight_bytes > 0, "a model has weights");
 }
 
 std::string model_seed(const char* more) {
@@ -76,7 +76,7 @@ std::string recorded_seed(const char* words) {
 }
 
 void read_routing(std::string_view input) {
-  const std::vector<int32_t> rows = io::read_routing_file(saved("rows.txt", input));
+  const std::vector<int32_t> rows = measure::read_routing_file(saved("rows.txt", input));
   ensure(!rows.empty() && std::ranges::min(rows) >= 0, "no count is negative");
 }
 
@@ -102,20 +102,20 @@ constexpr const char* kEntrySeed =
 
 void read_report(std::string_view input) {
   const std::string path = saved("report.json", input);
-  const io::Report report = io::read_report(path);
+  const report::Report report = report::read_report(path);
   const std::string again = saved("again.json", to_json(report));
-  ensure(to_csv(io::read_report(again)) == to_csv(report), "a report survives saving");
+  ensure(to_csv(report::read_report(again)) == to_csv(report), "a report survives saving");
   std::ostringstream shown;
   cli::Console console(shown, shown, false);
   cli::run_compare({path, again, "3%"}, console);
 }
 
 std::string report_seed() {
-  io::Report report;
+  report::Report report;
   report.device["name"] = "CPU";
   report.roofline["bytes"] = 1e9;
   report.steps.push_back({"bf16", 1, false, 2.0, 3.0, 4096, "a head"});
-  io::ResultRow& row = report.results.emplace_back();
+  report::ResultRow& row = report.results.emplace_back();
   row.m = row.n = row.k = 8;
   row.group_rows = {3, 5};
   row.chosen = true;

@@ -10,8 +10,8 @@
 #include "backends/hopper/cost.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "core/file.hpp"
-#include "measure/product_workload.hpp"
-#include "measure/suites.hpp"
+#include "measure/cases/suites.hpp"
+#include "measure/verify/product_workload.hpp"
 #include "support/command.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/shared_data.hpp"
@@ -47,12 +47,12 @@ std::vector<Case> broad(const std::vector<Format>& formats, uint64_t seed = 0) {
   return suite_cases("broad", options);
 }
 
-io::Report planted_sweep(const std::vector<Format>& formats) {
-  io::Report report;
+report::Report planted_sweep(const std::vector<Format>& formats) {
+  report::Report report;
   report.device = {{"name", kCard.name}, {"compute_capability", "9.0"}, {"sms", "132"}};
   for (const Case& spec : broad(formats)) {
     const auto sizes = with_problem(spec, [](const Problem& problem) { return hopper::sizes_of(problem, kCard); });
-    io::ResultRow row;
+    report::ResultRow row;
     row.suite = spec.suite;
     row.format = name(spec.format);
     std::tie(row.m, row.n, row.k) = std::tie(spec.m, spec.n, spec.k);
@@ -133,11 +133,11 @@ TEST(Fit, WritesTheShippedHeuristicsAsTheyStand) {
 
 TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
   const ScratchFolder folder;
-  const auto saved = [&](const char* file, const io::Report& report) {
+  const auto saved = [&](const char* file, const report::Report& report) {
     write_file_atomically(folder / file, to_json(report));
     return folder / file;
   };
-  io::Report sweep = planted_sweep({Format::fp8_block});
+  report::Report sweep = planted_sweep({Format::fp8_block});
   sweep.results.pop_back();
   const std::string good = saved("good.json", sweep);
   const cli::Outcome outcome = cli::command("fit " + good + " -o " + folder / "fitted.cpp");
@@ -147,16 +147,16 @@ TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
   EXPECT_THAT(read_whole_file(folder / "fitted.cpp").value_or(""), HasSubstr(kCard.name));
 
   const auto expect_refused = [&](const auto& change, const std::string& words) {
-    io::Report changed = sweep;
+    report::Report changed = sweep;
     change(changed);
     cli::expect_refusal("fit " + saved("bad.json", changed), cli::Exit::bad_usage, words);
   };
-  expect_refused([](io::Report& r) { r.device = {{"name", "CPU"}}; }, "H100 or H200");
-  expect_refused([](io::Report& r) { r.device.erase("sms"); }, "device.sms");
-  expect_refused([](io::Report& r) { r.results.resize(3); }, "--all-candidates");
+  expect_refused([](report::Report& r) { r.device = {{"name", "CPU"}}; }, "H100 or H200");
+  expect_refused([](report::Report& r) { r.device.erase("sms"); }, "device.sms");
+  expect_refused([](report::Report& r) { r.results.resize(3); }, "--all-candidates");
   expect_refused(
-      [](io::Report& r) {
-        r.results[0].status = io::Status::wrong;
+      [](report::Report& r) {
+        r.results[0].status = report::Status::wrong;
         r.results[0].time_us.reset();
       },
       "wrong result");

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "kernels/measure/read.cuh"
-#include "measure/hazards.hpp"
-#include "measure/product_workload.hpp"
+#include "measure/cases/hazards.hpp"
+#include "measure/verify/product_workload.hpp"
 #include "runtime/parallel.hpp"
 #include "support/gpu.hpp"
 #include "support/simt_emulator.hpp"

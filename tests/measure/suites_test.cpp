@@ -1,5 +1,5 @@
 // The workloads and the timing method.
-#include "measure/suites.hpp"
+#include "measure/cases/suites.hpp"
 
 #include <gmock/gmock.h>
 
@@ -10,13 +10,13 @@
 
 #include "core/file.hpp"
 #include "core/text.hpp"
-#include "io/routing_file.hpp"
-#include "measure/cost.hpp"
-#include "measure/hazards.hpp"
-#include "measure/roofline.hpp"
-#include "measure/routing.hpp"
-#include "measure/timer.hpp"
-#include "measure/workload.hpp"
+#include "measure/cases/cost.hpp"
+#include "measure/cases/hazards.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/cases/routing_file.hpp"
+#include "measure/timing/roofline.hpp"
+#include "measure/timing/timer.hpp"
+#include "measure/verify/workload.hpp"
 #include "support/shared_data.hpp"
 
 namespace matmill::measure {
@@ -52,7 +52,7 @@ TEST(Suites, HoldEveryCaseThatPeersWereTimedOn) {
 
 TEST(Suites, UseTheRecordedRouting) {
   MATMILL_SKIP_WITHOUT_SHARED_DATA("peers/moe_rows.txt");
-  EXPECT_EQ(rows_of(suite_cases("moe").front()), io::read_routing_file(shared_path("peers/moe_rows.txt")));
+  EXPECT_EQ(rows_of(suite_cases("moe").front()), measure::read_routing_file(shared_path("peers/moe_rows.txt")));
 }
 
 TEST(Suites, LayersHaveTheCountsOfTheMoeSuite) {

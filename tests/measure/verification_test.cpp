@@ -5,13 +5,13 @@
 
 #include "matmill/matmill.hpp"
 #include "measure/bench.hpp"
-#include "measure/check.hpp"
-#include "measure/dice.hpp"
-#include "measure/hazards.hpp"
-#include "measure/layer_workload.hpp"
-#include "measure/lineup.hpp"
-#include "measure/product_workload.hpp"
-#include "measure/routing.hpp"
+#include "measure/cases/dice.hpp"
+#include "measure/cases/hazards.hpp"
+#include "measure/cases/routing.hpp"
+#include "measure/verify/check.hpp"
+#include "measure/verify/layer_workload.hpp"
+#include "measure/verify/lineup.hpp"
+#include "measure/verify/product_workload.hpp"
 #include "support/gpu.hpp"
 
 namespace matmill::measure {
@@ -191,19 +191,19 @@ TEST(PlantedFault, AWrongResultGetsNoTimeAndTheRestGoOn) {
   Product rig(dense_case(Format::bf16, 2, 64, 64));
   Method method;
   method.rest_ms = method.window_ms = 0;
-  std::vector<io::ResultRow> rows;
+  std::vector<report::ResultRow> rows;
   const auto right = [&] { rig.run(); };
   const auto lazy = [] {};
   const auto refusing = [] { throw Error(ErrorCode::unsupported, "not today"); };
   Bench(Device::cpu(), {}, method)
       .run(rig.spec, rig.workload, {contender_that(right), contender_that(lazy), contender_that(refusing)}, 1,
-           [&](const io::ResultRow& row) { rows.push_back(row); });
+           [&](const report::ResultRow& row) { rows.push_back(row); });
   ASSERT_EQ(rows.size(), 3);
-  EXPECT_EQ(rows[0].status, io::Status::ok);
+  EXPECT_EQ(rows[0].status, report::Status::ok);
   EXPECT_GT(rows[0].time_us, 0);
-  EXPECT_EQ(rows[1].status, io::Status::wrong);
+  EXPECT_EQ(rows[1].status, report::Status::wrong);
   EXPECT_FALSE(rows[1].time_us);
-  EXPECT_EQ(rows[2].status, io::Status::unsupported);
+  EXPECT_EQ(rows[2].status, report::Status::unsupported);
   EXPECT_EQ(rows[2].reason, "not today");
 }
 

@@ -17,8 +17,8 @@
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "measure/bench.hpp"
-#include "measure/dice.hpp"
-#include "measure/suites.hpp"
+#include "measure/cases/dice.hpp"
+#include "measure/cases/suites.hpp"
 #include "support/command.hpp"
 #include "support/full_disk.hpp"
 #include "support/gpu.hpp"
@@ -49,7 +49,7 @@ struct FakeTrack final : measure::Track {
   bool admit(std::size_t runner) override { return !wrong.contains(runner); }
   bool confirm(std::size_t runner) override { return !unsteady.contains(runner); }
 
-  std::vector<measure::Timing> time(const Runners& runners, const io::Method& method) override {
+  std::vector<measure::Timing> time(const Runners& runners, const report::Method& method) override {
     rounds.push_back(runners);
     std::vector<measure::Timing> timings;
     for (const std::size_t runner : runners) {
@@ -347,10 +347,9 @@ TEST_F(TuneCommand, APickOtherThanTheDefaultGetsARowOfItsOwn) {
   std::vector contenders = workload.lineup(Backend::cpu, Breadth::all).contenders;
   contenders.at(0).config = "another default";
   add_tuned(spec, workload, Device::cpu(), tuning::Table(path, {}), contenders);
-  std::vector<io::ResultRow> rows;
-  measure::Bench(Device::cpu(), {}, {1, 0, 0, 0, {}}).run(spec, workload, contenders, 1, [&](const io::ResultRow& row) {
-    rows.push_back(row);
-  });
+  std::vector<report::ResultRow> rows;
+  measure::Bench(Device::cpu(), {}, {1, 0, 0, 0, {}})
+      .run(spec, workload, contenders, 1, [&](const report::ResultRow& row) { rows.push_back(row); });
   ASSERT_EQ(rows.size(), 2);
   EXPECT_EQ(rows[1].tuned_speedup, rows[0].time_us.value() / rows[1].time_us.value());
   EXPECT_THAT(Table().lines_for(rows[1]).back(), HasSubstr("+cpu"));

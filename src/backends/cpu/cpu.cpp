@@ -4,8 +4,8 @@
 
 #include "backends/cpu/panel_product.hpp"
 #include "core/problem.hpp"
-#include "formats/formats.hpp"
 #include "kernels/elements.cuh"
+#include "quantize/cpu/cpu.hpp"
 #include "runtime/parallel.hpp"
 
 namespace matmill::cpu {
@@ -66,7 +66,7 @@ class Panel {
   const float* decode(int64_t first_col, int depth) {
     for (int64_t row = 0; row < rows_; ++row) {
       const auto values = std::span(values_).subspan(row * kPanelDepth, depth);
-      formats::decode_row(tensor_, batch_, first_row_ + row, first_col, values);
+      quantizing::cpu::decode_row(tensor_, batch_, first_row_ + row, first_col, values);
     }
     return values_.data();
   }

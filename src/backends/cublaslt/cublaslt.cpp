@@ -7,7 +7,7 @@
 
 #include "backends/cublaslt/library.hpp"
 #include "backends/cublaslt/steps.hpp"
-#include "backends/plain_kernel.hpp"
+#include "backends/steps/plain_kernel.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "runtime/device.hpp"
@@ -53,9 +53,9 @@ void add_kernels(const Steps& steps, std::vector<KernelSpec>& specs) {
   const auto add = [&](const std::vector<KernelSpec>& more) { specs.insert(specs.end(), more.begin(), more.end()); };
   if (steps.alpha) specs.push_back(staging().alpha.spec());
   for (const std::optional<Decode>& decode : steps.decodes) {
-    if (decode) add(convert::dequantize_kernels(decode->source, decode->target, decode->scales));
+    if (decode) add(quantizing::dequantize_kernels(decode->source, decode->target, decode->scales));
   }
-  if (steps.swizzles[0] || steps.swizzles[1]) add(convert::swizzle_kernels());
+  if (steps.swizzles[0] || steps.swizzles[1]) add(quantizing::swizzle_kernels());
   if (steps.copies.count > 0) specs.push_back(staging().copy.spec());
   if (steps.finish) specs.push_back(staging().finish.spec());
 }
@@ -87,10 +87,10 @@ std::shared_ptr<const Prepared> prepare(const Problem& problem, const Plan& plan
 void stage_operands(Device device, const Steps& steps, void* stream) {
   if (steps.alpha) staging().alpha.launch(device, 1, *steps.alpha, stream);
   for (const std::optional<Decode>& decode : steps.decodes) {
-    if (decode) convert::dequantize(device, decode->source, decode->target, decode->scales, stream);
+    if (decode) quantizing::dequantize(device, decode->source, decode->target, decode->scales, stream);
   }
   for (const std::optional<Swizzle>& swizzle : steps.swizzles) {
-    if (swizzle) convert::swizzle_scales(device, swizzle->source, swizzle->target, stream);
+    if (swizzle) quantizing::swizzle_scales(device, swizzle->source, swizzle->target, stream);
   }
   if (steps.copies.count > 0) {
     staging().copy.launch(device, kernels::StageOperands::blocks(steps.copies), steps.copies, stream);

@@ -74,7 +74,7 @@ PaddedCopy scale_copy(const Tensor& operand, const OperandPlan& plan, void* targ
 }
 
 std::size_t staged_scale_bytes(const Tensor& operand, const OperandPlan& plan) {
-  if (plan.scale_mode == ScaleMode::nvfp4) return swizzled_scale_bytes(operand);
+  if (plan.scale_mode == ScaleMode::nvfp4) return quantizing::swizzled_scale_bytes(operand);
   const PaddedCopy copy = scale_copy(operand, plan, nullptr);
   return static_cast<std::size_t>(copy.padded_rows * copy.padded_cols) * sizeof(float);
 }
@@ -135,7 +135,8 @@ Matrix Pieces::stage(const Tensor& operand, const OperandPlan& plan, const Regio
       add_copy({operand.values, operand.batches, operand.rows, operand.cols, regions.values, target.rows,
                 target.values.row_stride});
     } else if (fresh) {
-      steps.decodes[side] = {operand, target, plan.late_scale ? convert::Scales::blocks_only : convert::Scales::all};
+      steps.decodes[side] = {operand, target,
+                             plan.late_scale ? quantizing::Scales::blocks_only : quantizing::Scales::all};
     }
   }
   if (fresh && plan.stage_scales && plan.scale_mode == ScaleMode::nvfp4) {

@@ -6,15 +6,15 @@
 #include <optional>
 
 #include "backends/cublaslt/plan.hpp"
-#include "convert/convert.hpp"
 #include "kernels/staging.cuh"
+#include "quantize/any_device.hpp"
 
 namespace matmill::cublaslt {
 
 struct Decode {
   Tensor source;
   Tensor target;
-  convert::Scales scales;
+  quantizing::Scales scales;
 };
 
 struct Swizzle {

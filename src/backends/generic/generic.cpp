@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/plain_kernel.hpp"
+#include "backends/steps/plain_kernel.hpp"
 #include "core/problem.hpp"
 #include "kernels/generic_matmul.cuh"
 

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "backends/hopper/grouped.hpp"
-#include "backends/moe_steps.hpp"
-#include "convert/convert.hpp"
+#include "backends/steps/moe_steps.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
+#include "quantize/any_device.hpp"
 
 namespace matmill::hopper {
 namespace {
@@ -59,8 +59,8 @@ class FusedLayer final : public MoeCandidate {
       kernels_.insert(kernels_.end(), more.begin(), more.end());
     };
     const auto quantizes = [&](const Tensor& source, const Tensor& target) {
-      load(convert::quantize_kernels(source, target));
-      scratch_bytes_ = std::max(scratch_bytes_, convert::quantize_workspace_bytes(layer.device, target));
+      load(quantizing::quantize_kernels(source, target));
+      scratch_bytes_ = std::max(scratch_bytes_, quantizing::quantize_workspace_bytes(layer.device, target));
     };
     load(gate_up_.kernels());
     load(down_.kernels());
@@ -83,11 +83,11 @@ class FusedLayer final : public MoeCandidate {
       fill_bytes(layer.device, activated.values.data, 0, storage_bytes(activated), context.stream);
     }
     // Routing leaves most SMs free, so the first product can prefetch its weights if that comes last.
-    if (steps.quantizes_x) convert::quantize(layer.device, layer.x, steps.gate_up.x, {}, scratch);
+    if (steps.quantizes_x) quantizing::quantize(layer.device, layer.x, steps.gate_up.x, {}, scratch);
     route(layer, steps.routing, context.stream);
     gate_up_.write_plan(steps.gate_up, steps.plan, context.stream);
     gate_up_.launch(steps.gate_up, steps.gate_up.x, steps.plan, 0, steps.routing.token_of_slot, context.stream);
-    if (steps.quantizes_intermediate) convert::quantize(layer.device, activated, steps.down.x, {}, scratch);
+    if (steps.quantizes_intermediate) quantizing::quantize(layer.device, activated, steps.down.x, {}, scratch);
     down_.launch(steps.down, steps.down.x, steps.plan, 1, nullptr, context.stream);
     combine(layer, steps.routing, steps.down.out, context.stream);
   }

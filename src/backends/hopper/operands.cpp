@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "convert/convert.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
+#include "quantize/any_device.hpp"
 #include "runtime/driver.hpp"
 
 namespace matmill::hopper {
@@ -156,12 +156,12 @@ Activations::Activations(const Problem& problem, Arena& arena) : problem_(proble
 
 void Activations::prepare(void* stream) const {
   if (!is_four_bit(problem_.x.encoding)) return;
-  convert::dequantize(problem_.device, problem_.x, tensor_, convert::Scales::blocks_only, stream);
+  quantizing::dequantize(problem_.device, problem_.x, tensor_, quantizing::Scales::blocks_only, stream);
 }
 
 std::vector<KernelSpec> Activations::kernels() const {
   if (!is_four_bit(problem_.x.encoding)) return {};
-  return convert::dequantize_kernels(problem_.x, tensor_, convert::Scales::blocks_only);
+  return quantizing::dequantize_kernels(problem_.x, tensor_, quantizing::Scales::blocks_only);
 }
 
 kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ahead) {

@@ -5,7 +5,7 @@
 #include <limits>
 #include <map>
 
-#include "measure/product_workload.hpp"
+#include "measure/verify/product_workload.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -19,8 +19,8 @@ struct Timings {
   std::optional<double> cublaslt_us;
   double best_us = std::numeric_limits<double>::infinity();
 
-  void add(const io::ResultRow& row) {
-    if (row.status != io::Status::ok || !(row.time_us > 0)) return;
+  void add(const report::ResultRow& row) {
+    if (row.status != report::Status::ok || !(row.time_us > 0)) return;
     const double us = row.time_us.value_or(0);
     best_us = std::min(best_us, us);
     if (row.baseline) cublaslt_us = us;
@@ -48,11 +48,11 @@ std::optional<Sample> sample_of(Format format, const hopper::Sizes& sizes, const
 
 }  // namespace
 
-Samples samples_of(std::span<const io::ResultRow> rows, const GpuInfo& gpu) {
+Samples samples_of(std::span<const report::ResultRow> rows, const GpuInfo& gpu) {
   using Weight = std::pair<int64_t, int64_t>;
   std::map<Weight, std::size_t> weight_numbers;
   std::map<std::tuple<Format, Weight, int64_t>, Timings> cases;
-  for (const io::ResultRow& row : rows) {
+  for (const report::ResultRow& row : rows) {
     const auto format = std::ranges::find(all_formats(), row.format, [](Format known) { return name(known); });
     if (format == all_formats().end() || std::ranges::count(kPlainSuites, row.suite) == 0 || row.mode != "default" ||
         std::min({row.m, row.n, row.k}) < 1 || std::max({row.m, row.n, row.k}) > 1 << 24) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/hopper/dense.hpp"
-#include "io/report.hpp"
+#include "report/report.hpp"
 
 namespace matmill::measure {
 
@@ -29,6 +29,6 @@ struct Samples {
 };
 
 /// Takes the plain dense cases that the Hopper kernels serve. Of two rows for one candidate, the later counts.
-Samples samples_of(std::span<const io::ResultRow> rows, const GpuInfo& gpu);
+Samples samples_of(std::span<const report::ResultRow> rows, const GpuInfo& gpu);
 
 }  // namespace matmill::measure

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/timer.hpp"
+#include "measure/timing/timer.hpp"
 
 namespace matmill::measure {
 

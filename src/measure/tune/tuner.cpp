@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/problem.hpp"
-#include "measure/cost.hpp"
-#include "measure/layer_workload.hpp"
+#include "measure/cases/cost.hpp"
+#include "measure/verify/layer_workload.hpp"
 #include "tuning/choice.hpp"
 
 namespace matmill::measure {

@@ -3,9 +3,9 @@
 
 #include <functional>
 
-#include "measure/check.hpp"
-#include "measure/product_workload.hpp"
 #include "measure/tune/race.hpp"
+#include "measure/verify/check.hpp"
+#include "measure/verify/product_workload.hpp"
 #include "tuning/table.hpp"
 
 namespace matmill::measure {

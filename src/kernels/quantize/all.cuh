@@ -1,0 +1,8 @@
+// Every conversion kernel.
+#pragma once
+
+#include "kernels/quantize/dequantize.cuh"
+#include "kernels/quantize/layouts.cuh"
+#include "kernels/quantize/quantize_blocks.cuh"
+#include "kernels/quantize/quantize_fp4.cuh"
+#include "kernels/quantize/quantize_tensor.cuh"

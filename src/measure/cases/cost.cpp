@@ -1,0 +1,91 @@
+#include "measure/cases/cost.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "measure/verify/quantize_workload.hpp"
+
+namespace matmill::measure {
+namespace {
+
+constexpr double kColdBytes = 400e6;  // eight times an H100's L2
+constexpr int kMostCopies = 128;
+constexpr int64_t kRowsThatHideTheWeight = 1024;
+constexpr double kReferenceBytes = sizeof(double) + sizeof(float);
+
+double value_bytes(const Storage& storage) {
+  if (storage.encoding == Encoding::plain) return bits_of(storage.type) / 8.0;
+  return is_fp8(storage.encoding) ? 1 : 0.5;
+}
+
+/// Per element, with the scales that are numerous enough to matter.
+double stored_bytes(const Storage& storage) {
+  switch (storage.encoding) {
+    case Encoding::fp8_group: return 1 + 4.0 / 128;
+    case Encoding::nvfp4: return 0.5 + 1.0 / 16;
+    case Encoding::mxfp4: return 0.5 + 1.0 / 32;
+    case Encoding::int4:
+      return 0.5 + (storage.group_size == 0 ? 0 : (storage.asymmetric ? 3.0 : 2.0) / storage.group_size);
+    default: return value_bytes(storage);
+  }
+}
+
+double real(int64_t value) { return static_cast<double>(value); }
+/// Per element, read and written.
+double out_bytes(const Case& spec) { return stored_bytes(out_storage(spec)) * (spec.epilogue.accumulate ? 2 : 1); }
+
+/// Of one expert or batch.
+double weight_elements(const Case& spec) { return real(spec.n) * real(spec.k) * (spec.task == Task::layer ? 1.5 : 1); }
+
+bool has_experts(const Case& spec) { return spec.task == Task::layer || spec.grouping != Grouping::none; }
+
+double stacked_weights(const Case& spec) {
+  if (has_experts(spec)) return spec.experts;
+  return spec.broadcast_w ? 1 : real(spec.batches);
+}
+
+double used_weights(const Case& spec) {
+  if (!has_experts(spec)) return stacked_weights(spec);
+  std::set<int32_t> experts;
+  for (const Segment segment : segments_of(spec)) experts.insert(segment.expert);
+  return real(std::ssize(experts));
+}
+
+}  // namespace
+
+double flops(const Case& spec) { return 2 * real(total_rows(spec)) * weight_elements(spec); }
+
+double traffic_bytes(const Case& spec) {
+  const double x_elements = real(spec.m) * real(spec.k);
+  if (spec.task == Task::quantize) return x_elements * (2 + stored_bytes({.encoding = quantizer_of(spec).encoding}));
+  const double weights = used_weights(spec) * weight_elements(spec) * stored_bytes(w_storage(spec));
+  if (spec.task == Task::layer) return weights + x_elements * (2 + out_bytes(spec));
+  const double rows = real(total_rows(spec));
+  return weights + (spec.broadcast_x ? x_elements : rows * real(spec.k)) * stored_bytes(x_storage(spec)) +
+         rows * real(out_cols(spec)) * out_bytes(spec);
+}
+
+int weight_copies(const Case& spec) {
+  if (spec.task == Task::product && !has_experts(spec) && total_rows(spec) >= kRowsThatHideTheWeight) return 2;
+  // A layer with few tokens reads only some experts, and those alone must outgrow L2.
+  const double weights = spec.task == Task::layer ? used_weights(spec) : stacked_weights(spec);
+  const double bytes = spec.task == Task::quantize ? 2 * real(spec.m) * real(spec.k)
+                                                   : weights * weight_elements(spec) * value_bytes(w_storage(spec));
+  return static_cast<int>(std::clamp<double>(kColdBytes / std::max(bytes, 1.0) + 1, 2, kMostCopies));
+}
+
+double memory_bytes(const Case& spec, int weight_copies) {
+  const double rows = real(spec.m) * real(spec.grouping == Grouping::masked ? spec.experts : spec.batches);
+  if (spec.task == Task::quantize) return rows * real(spec.k) * (2 * weight_copies + 2);
+  const Storage w = w_storage(spec);
+  const double bytes_per_weight =
+      stored_bytes(w) * (weight_copies + (is_four_bit(w.encoding) ? 1 : 0)) + (w.encoding == Encoding::plain ? 0 : 2);
+  const double inputs = stacked_weights(spec) * weight_elements(spec) * bytes_per_weight + rows * real(spec.k) * 4;
+  // An epilogue has a second reference, and may have its sums in the workspace.
+  const bool finishes = spec.epilogue.activation != Activation::none || spec.epilogue.accumulate || spec.quantized_out;
+  const double per_sum = out_bytes(spec) + kReferenceBytes + (finishes ? kReferenceBytes + sizeof(float) : 0);
+  if (spec.task == Task::product) return inputs + rows * real(spec.n) * per_sum;
+  return inputs + (real(total_rows(spec)) + rows) * real(spec.n + spec.k) * (kReferenceBytes + 4);
+}
+
+}  // namespace matmill::measure

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "measure/verify/workload.hpp"
+
+namespace matmill::measure {
+
+/// A whole mixture-of-experts layer.
+class LayerWorkload final : public Workload {
+ public:
+  LayerWorkload(const Case& spec, Memory& memory, int weight_copies = 1);
+
+  [[nodiscard]] Lineup lineup(Backend backend, Breadth breadth) const override;
+  [[nodiscard]] Lineup per_expert_baseline(Backend backend) const override;
+  [[nodiscard]] std::vector<KernelSpec> kernels() const override;
+  void prepare() override;
+  Verdict verify() override;
+
+  [[nodiscard]] const MoeProblem& problem() const { return problems_.front(); }
+
+ private:
+  void compute_reference() const;
+
+  const Case& spec_;
+  Memory& memory_;
+  Operand x_;
+  Weights gate_up_;
+  Weights down_;
+  GuardedOutput out_;
+  std::vector<float> topk_weights_;
+  std::vector<MoeProblem> problems_;
+  kernels::Expected expected_{};
+};
+
+}  // namespace matmill::measure

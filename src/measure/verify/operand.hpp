@@ -1,0 +1,81 @@
+// A workload's input tensors: their layout, their contents and their copies.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/parts.hpp"
+#include "measure/cases/case.hpp"
+#include "measure/verify/memory.hpp"
+#include "runtime/kernel.hpp"
+
+namespace matmill::measure {
+
+/// The description of such a tensor, with null pointers.
+Tensor lay_out(const Storage& storage, Extents extents, const Layout& layout = {});
+
+/// The bytes from a view's first element to the end of its last.
+std::size_t span_bytes(const View& view, Extents extents);
+
+struct Contents {
+  Data data = Data::normal;
+  uint64_t seed = 0;
+  float deviation = 1;
+};
+
+/// A tensor and its copies, with each part in an allocation of its own.
+class Operand {
+ public:
+  Operand(Memory& memory, const Tensor& description, const Layout& layout = {}, int copies = 1);
+
+  [[nodiscard]] Tensor tensor(int copy = 0) const;
+
+  /// Makes every byte NaN, padding included.
+  void poison() const;
+  /// Fills the first copy on the device, through the library's quantizer, and leaves NaN in its padding.
+  void fill(const Contents& contents) const;
+  /// Fills the first copy by quantizing `source`.
+  void quantize_from(const Tensor& source) const;
+  /// `marked` has a flag for each row of each batch.
+  void poison_rows(const std::vector<uint8_t>& marked) const;
+  /// Makes every copy equal to the first, bit for bit.
+  void replicate() const;
+
+  /// What fill() loads of the library's.
+  [[nodiscard]] std::vector<KernelSpec> kernels() const;
+
+ private:
+  struct Part {
+    DType type;
+    std::byte* allocation;
+    std::size_t bytes;  ///< of one copy
+    std::size_t stride;
+  };
+
+  void fill_with_ones() const;
+  void cycle_scale_codes() const;
+
+  Device device_;
+  Tensor tensor_;
+  int copies_;
+  std::vector<Part> parts_;  ///< in the order of for_each_part()
+};
+
+/// The weight of a case as the reference reads it, and the copies that candidates get, packed if the case says so.
+class Weights {
+ public:
+  Weights(Memory& memory, const Case& spec, Extents extents, int copies);
+
+  [[nodiscard]] Tensor canonical() const { return canonical_.tensor(); }
+  [[nodiscard]] Tensor copy(int index) const { return (packed_ ? *packed_ : canonical_).tensor(index); }
+  [[nodiscard]] std::vector<KernelSpec> kernels() const;
+
+  void fill(const Contents& contents) const;
+
+ private:
+  Device device_;
+  Operand canonical_;
+  std::optional<Operand> packed_;
+};
+
+}  // namespace matmill::measure

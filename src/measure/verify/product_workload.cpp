@@ -1,0 +1,142 @@
+#include "measure/verify/product_workload.hpp"
+
+#include <cmath>
+#include <tuple>
+
+#include "measure/verify/lineup.hpp"
+#include "measure/verify/per_expert.hpp"
+
+namespace matmill::measure {
+namespace {
+
+using kernels::RowRun;
+using kernels::RowState;
+
+int64_t out_batches(const Case& spec) { return spec.grouping == Grouping::masked ? spec.experts : spec.batches; }
+int64_t stack_size(const Case& spec) { return spec.grouping == Grouping::none ? spec.batches : spec.experts; }
+
+Extents w_extents(const Case& spec) { return {spec.broadcast_w ? 1 : stack_size(spec), spec.n, spec.k}; }
+Contents w_contents(const Case& spec) { return {spec.data, 3 * spec.seed + 1}; }
+
+/// All that decides a weight's bytes.
+auto w_identity(const Case& spec) {
+  const auto [encoding, type, fp8_type, group_size, asymmetric] = w_storage(spec);
+  const auto [batches, rows, cols] = w_extents(spec);
+  return std::tuple(encoding, type, fp8_type, group_size, asymmetric, batches, rows, cols, spec.packed, spec.w,
+                    spec.data, spec.seed);
+}
+
+}  // namespace
+
+KeptWeights::KeptWeights(Device device, const Case& spec, int copies)
+    : spec_(spec), copies_(copies), memory_(device), weights_(memory_, spec, w_extents(spec), copies) {
+  weights_.fill(w_contents(spec));
+}
+
+bool KeptWeights::serve(const Case& spec, int copies) const {
+  return spec.task == Task::product && copies <= copies_ && w_identity(spec) == w_identity(spec_);
+}
+
+ProductWorkload::ProductWorkload(const Case& spec, Memory& memory, int weight_copies, const Weights* filled)
+    : spec_(spec),
+      memory_(memory),
+      x_(memory, lay_out(x_storage(spec), {spec.broadcast_x ? 1 : out_batches(spec), spec.m, spec.k}, spec.x), spec.x),
+      fills_w_(filled == nullptr),
+      w_(fills_w_ ? Weights(memory, spec, w_extents(spec), weight_copies) : *filled),
+      out_(memory, out_storage(spec), {out_batches(spec), spec.m, out_cols(spec)}, spec.out) {
+  if (spec.epilogue.accumulate) addend_.emplace(memory, lay_out(out_storage(spec), extents_of(out_.tensor())));
+  if (spec.bias_type) bias_.emplace(memory, lay_out({.type = *spec.bias_type}, {stack_size(spec), 1, spec.n}));
+  const Groups groups{spec.grouping, memory.upload(spec.index)};
+  for (int copy = 0; copy < weight_copies; ++copy) {
+    problems_.push_back({memory.device(), x_.tensor(), w_.copy(copy), out_.tensor(),
+                         bias_ ? bias_->tensor().values : View{}, groups, spec.options, spec.epilogue});
+  }
+}
+
+Lineup ProductWorkload::lineup(Backend backend, Breadth breadth) const {
+  return lineup_of(backend, breadth, problems_);
+}
+
+Lineup ProductWorkload::per_expert_baseline(Backend backend) const {
+  return lineup_of(offer_per_expert(backend, problem(), segments_of(spec_)), problems_);
+}
+
+std::vector<KernelSpec> ProductWorkload::kernels() const {
+  std::vector<KernelSpec> specs = x_.kernels();
+  std::ranges::move(w_.kernels(), std::back_inserter(specs));
+  return specs;
+}
+
+kernels::ReferenceOperands ProductWorkload::reference_operands() const {
+  return {x_.tensor(), w_.canonical(), problem().bias, nullptr, expected_};
+}
+
+std::vector<RowRun> ProductWorkload::row_runs() const {
+  std::vector<RowRun> runs;
+  for (int64_t batch = 0; spec_.grouping == Grouping::none && batch < spec_.batches; ++batch) {
+    runs.push_back({spec_.broadcast_x ? 0 : batch, spec_.broadcast_w ? 0 : batch, batch, 0, batch * spec_.m, spec_.m});
+  }
+  for (const auto [expert, first_row, rows] : segments_of(spec_)) {
+    const int64_t batch = spec_.grouping == Grouping::masked ? expert : 0;
+    runs.push_back({batch, expert, expert, first_row, batch * spec_.m + first_row, rows});
+  }
+  return runs;
+}
+
+/// Notes which rows a grouped call must write, and puts NaN in the rows of x that it must not use.
+void ProductWorkload::mark_rows() {
+  std::vector<uint8_t> poisoned(problem().x.batches * spec_.m);
+  if (spec_.grouping != Grouping::none) {
+    std::vector<RowState> states(poisoned.size(), RowState::untouched);
+    for (const RowRun& run : row_runs()) {
+      for (RowState& state : std::span(states).subspan(run.out_row, run.rows)) {
+        state = state == RowState::untouched ? RowState::computed : RowState::contested;
+      }
+    }
+    std::ranges::transform(states, poisoned.begin(), [](RowState state) { return state == RowState::untouched; });
+    row_states_ = memory_.upload(states);
+  }
+  if (spec_.nan_row) poisoned.at(*spec_.nan_row) = 1;
+  x_.poison_rows(poisoned);
+}
+
+void ProductWorkload::prepare() {
+  const bool is_about_w = spec_.data == Data::single_one || spec_.data == Data::every_scale;
+  // An activation bends only near zero, so its sums are made about 1.
+  const float natural_size = std::sqrt(static_cast<float>(spec_.k + 1));
+  const float sum_size = spec_.epilogue.activation == Activation::none ? natural_size : 1;
+  x_.fill({is_about_w ? Data::normal : spec_.data, 3 * spec_.seed, sum_size / natural_size});
+  if (fills_w_) w_.fill(w_contents(spec_));
+  // As large as the sums, so that a wrong one cannot hide within the bound.
+  if (bias_) bias_->fill({Data::normal, 3 * spec_.seed + 2, sum_size});
+  if (addend_) addend_->fill({Data::normal, ~spec_.seed, sum_size});
+  mark_rows();
+  expected_ = take_expected(memory_, out_batches(spec_) * spec_.m * spec_.n);
+  if (has_epilogue(problem())) finished_ = take_expected(memory_, element_count(out_.tensor()));
+  out_.poison();
+  place_addend();
+  reference_product(memory_.device(), reference_operands(), row_runs());
+}
+
+void ProductWorkload::place_addend() const {
+  if (!addend_) return;
+  for_each(memory_.device(), element_count(out_.tensor()),
+           kernels::PlaceAddend{addend_->tensor().values, out_.tensor(), row_states_});
+}
+
+Verdict ProductWorkload::verify_after(int calls) {
+  const Bound sums = sum_bound(spec_.format, spec_.k, spec_.activation_type, spec_.options.fast_accumulation);
+  const Bound rounding = rounding_bound(out_.tensor().values.type);
+  if (!has_epilogue(problem())) {
+    const bool exact = spec_.data == Data::ones;
+    return out_.verify(expected_, row_states_, exact ? Bound{} : sums, exact ? Bound{} : rounding);
+  }
+  for_each(memory_.device(), element_count(out_.tensor()),
+           kernels::ReferenceEpilogue{expected_, sums, spec_.epilogue.activation, out_cols(spec_),
+                                      addend_ ? addend_->tensor().values : View{}, rounding, calls, finished_});
+  Verdict verdict = out_.verify(finished_, row_states_, {.radial = 1}, rounding);
+  place_addend();
+  return verdict;
+}
+
+}  // namespace matmill::measure

@@ -1,0 +1,111 @@
+#include "measure/verify/quantize_workload.hpp"
+
+#include <array>
+
+#include "core/text.hpp"
+#include "quantize/any_device.hpp"
+
+namespace matmill::measure {
+namespace {
+
+/// The radius is the element's scale. FP8 errs by half a step; 4-bit codes by one unit, or two where OCP's rule clips.
+Bound element_bound(const Quantizer& quantizer) {
+  constexpr double kSlack = 1.001;  // for the float32 arithmetic of encoding and decoding
+  if (is_fp8(quantizer.encoding)) return {.relative = 0x1p-4 * kSlack, .radial = 0x1p-10 * kSlack};
+  return {.radial = (quantizer.rule == ScaleRule::ocp_floor ? 2 : 1) * kSlack};
+}
+
+/// Scales that are too large would pass element_bound(). On normal data right ones give 0.027, and 0.08 to 0.145.
+double most_relative_error(const Quantizer& quantizer) { return is_fp8(quantizer.encoding) ? 0.03 : 0.16; }
+
+class QuantizeWorkload final : public Workload {
+ public:
+  QuantizeWorkload(const Case& spec, Memory& memory, int copies)
+      : quantizer_(quantizer_of(spec)),
+        options_(options_of(quantizer_)),
+        device_(memory.device()),
+        seed_(spec.seed),
+        source_(memory, lay_out({.type = DType::bf16}, {1, spec.m, spec.k}), {}, copies),
+        target_(memory, describe_quantized({.encoding = quantizer_.encoding}, source_.tensor(), options_)),
+        tally_(device_) {}
+
+  [[nodiscard]] Lineup lineup(Backend backend, Breadth /*breadth*/) const override {
+    if (backend != (device_.is_cpu() ? Backend::cpu : Backend::generic)) return {};
+    const auto call = [this](int copy, const Context& context) {
+      quantize(device_, source_.tensor(copy), target_.tensor(), options_, context);
+    };
+    return {{{backend, text("quantizer, rule {}", name(quantizer_.rule)), true, true,
+              quantize_workspace_bytes(device_, source_.tensor(), target_.tensor(), options_),
+              quantizing::quantize_kernels(source_.tensor(), target_.tensor(), options_), call}},
+            {}};
+  }
+
+  [[nodiscard]] Lineup per_expert_baseline(Backend /*backend*/) const override { return {}; }
+  [[nodiscard]] std::vector<KernelSpec> kernels() const override { return {}; }
+
+  void prepare() override {
+    source_.fill({Data::normal, seed_});
+    source_.replicate();
+    target_.poison();
+  }
+
+  Verdict verify() override {
+    const Tensor source = source_.tensor();
+    const kernels::CompareQuantized compare{source, target_.tensor(), element_bound(quantizer_)};
+    Verdict verdict = verdict_of(tally_(element_count(source), compare), source);
+    if (verdict.ok() && verdict.relative_error > most_relative_error(quantizer_)) {
+      verdict.fault = text("the error is {:.3f}; this format stays under {} on normal data", verdict.relative_error,
+                           most_relative_error(quantizer_));
+    }
+    target_.poison();
+    return verdict;
+  }
+
+ private:
+  static QuantizeOptions options_of(const Quantizer& quantizer) {
+    QuantizeOptions options;
+    options.scale_rule = quantizer.rule;
+    return options;
+  }
+
+  const Quantizer& quantizer_;
+  QuantizeOptions options_;
+  Device device_;
+  uint64_t seed_;
+  Operand source_;
+  Operand target_;
+  Tallier tally_;
+};
+
+}  // namespace
+
+std::span<const Quantizer> quantizers() {
+  static constexpr std::array<Quantizer, 13> kQuantizers = {{
+      {"fp8-tensor", Format::fp8_tensor, Encoding::fp8_tensor},
+      {"fp8-row", Format::fp8_row, Encoding::fp8_row},
+      {"fp8-group", Format::fp8_block, Encoding::fp8_group},
+      {"fp8-block", Format::fp8_block, Encoding::fp8_block},
+      {"nvfp4", Format::nvfp4, Encoding::nvfp4, ScaleRule::static_6},
+      {"nvfp4-static4", Format::nvfp4, Encoding::nvfp4, ScaleRule::static_4},
+      {"nvfp4-4over6", Format::nvfp4, Encoding::nvfp4, ScaleRule::mse},
+      {"nvfp4-4over6-mae", Format::nvfp4, Encoding::nvfp4, ScaleRule::mae},
+      {"nvfp4-4over6-max", Format::nvfp4, Encoding::nvfp4, ScaleRule::abs_max},
+      {"mxfp4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_6},
+      {"mxfp4-static4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_4},
+      {"mxfp4-ocp", Format::mxfp4, Encoding::mxfp4, ScaleRule::ocp_floor},
+      {"int4", Format::int4, Encoding::int4},
+  }};
+  return kQuantizers;
+}
+
+const Quantizer& quantizer_of(const Case& spec) {
+  const auto found = std::ranges::find(quantizers(), spec.quantizer, &Quantizer::name);
+  require(found != quantizers().end(), "unknown quantizer '{}'", spec.quantizer);
+  return *found;
+}
+
+std::unique_ptr<Workload> make_quantize_workload(const Case& spec, Memory& memory, int source_copies) {
+  return std::make_unique<QuantizeWorkload>(spec, memory, source_copies);
+}
+
+}  // namespace matmill::measure

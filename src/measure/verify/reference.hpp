@@ -1,0 +1,23 @@
+// The float64 reference product.
+#pragma once
+
+#include <vector>
+
+#include "kernels/measure/reference.cuh"
+#include "measure/verify/memory.hpp"
+#include "runtime/kernel.hpp"
+
+namespace matmill::measure {
+
+kernels::Expected take_expected(Memory& memory, int64_t elements);
+
+/// Writes the rows of operands.out that `runs` cover, and waits for them.
+void reference_product(Device device, const kernels::ReferenceOperands& operands,
+                       const std::vector<kernels::RowRun>& runs);
+
+/// `runs` cut to the height that the GPU's kernel takes.
+std::vector<kernels::RowRun> tiles_of(const std::vector<kernels::RowRun>& runs);
+
+KernelSpec reference_kernel();
+
+}  // namespace matmill::measure

@@ -1,0 +1,42 @@
+#include "measure/verify/steps.hpp"
+
+#include "measure/timing/roofline.hpp"
+#include "measure/timing/timer.hpp"
+#include "measure/verify/reference.hpp"
+
+namespace matmill::measure {
+namespace {
+
+constexpr const char* kSteps = "kernels/measure/steps.cuh";
+constexpr const char* kEpilogueSteps = "kernels/measure/epilogue_steps.cuh";
+constexpr const char* kLayerSteps = "kernels/measure/layer_steps.cuh";
+
+template <class... Steps>
+std::vector<KernelSpec> kernels_of() {
+  return {kernel_of(Steps{})...};
+}
+
+}  // namespace
+
+KernelSpec kernel_of(const kernels::Generate&) { return {kSteps, "ForEach<Generate>"}; }
+KernelSpec kernel_of(const kernels::PoisonRows&) { return {kSteps, "ForEach<PoisonRows>"}; }
+KernelSpec kernel_of(const kernels::Compare&) { return {kSteps, "TallyEach<Compare>"}; }
+KernelSpec kernel_of(const kernels::FindStrays&) { return {kSteps, "TallyEach<FindStrays>"}; }
+KernelSpec kernel_of(const kernels::CompareQuantized&) { return {kSteps, "TallyEach<CompareQuantized>"}; }
+KernelSpec kernel_of(const kernels::ReferenceEpilogue&) { return {kEpilogueSteps, "ForEach<ReferenceEpilogue>"}; }
+KernelSpec kernel_of(const kernels::PlaceAddend&) { return {kEpilogueSteps, "ForEach<PlaceAddend>"}; }
+KernelSpec kernel_of(const kernels::CompareGroupScales&) { return {kEpilogueSteps, "TallyEach<CompareGroupScales>"}; }
+KernelSpec kernel_of(const kernels::ReferenceSwiglu&) { return {kLayerSteps, "ForEach<ReferenceSwiglu>"}; }
+KernelSpec kernel_of(const kernels::WidenByRounding&) { return {kLayerSteps, "ForEach<WidenByRounding>"}; }
+KernelSpec kernel_of(const kernels::ReferenceCombine&) { return {kLayerSteps, "ForEach<ReferenceCombine>"}; }
+
+std::vector<KernelSpec> measuring_kernels() {
+  using namespace kernels;
+  std::vector<KernelSpec> specs =
+      kernels_of<Generate, PoisonRows, Compare, FindStrays, CompareQuantized, ReferenceEpilogue, PlaceAddend,
+                 CompareGroupScales, ReferenceSwiglu, WidenByRounding, ReferenceCombine>();
+  specs.insert(specs.begin(), {reference_kernel(), read_kernel(), idle_kernel()});
+  return specs;
+}
+
+}  // namespace matmill::measure

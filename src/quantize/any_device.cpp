@@ -1,0 +1,153 @@
+#include "quantize/any_device.hpp"
+
+#include <cxxabi.h>
+
+#include <cstdlib>
+#include <memory>
+#include <set>
+#include <string>
+#include <typeinfo>
+
+#include "quantize/cpu/cpu.hpp"
+#include "quantize/cpu/for_each.hpp"
+#include "quantize/plans.hpp"
+
+namespace matmill::quantizing {
+namespace {
+
+/// Naming a kernel by its host type makes sure that the GPU compiles the one that the plan means.
+KernelSpec spec_of(const std::type_info& kernel) {
+  const std::unique_ptr<char, decltype(&std::free)> demangled(
+      abi::__cxa_demangle(kernel.name(), nullptr, nullptr, nullptr), &std::free);
+  if (demangled == nullptr) fail(ErrorCode::internal, "cannot name the kernel {}", kernel.name());
+  std::string type = demangled.get();
+  for (const std::string_view scope : {"matmill::", "kernels::"}) {
+    for (auto at = type.find(scope); at != std::string::npos; at = type.find(scope)) type.erase(at, scope.size());
+  }
+  return {"kernels/quantize/all.cuh", type};
+}
+
+struct GpuLaunch {
+  Device device;
+  void* stream;
+
+  template <class K>
+  void operator()(K /*kernel*/, int64_t blocks, const typename K::Params& params) const {
+    static const LazyKernel kernel(spec_of(typeid(K)));
+    kernel.get(device).launch({.grid = {static_cast<unsigned>(blocks), 1, 1}, .threads = K::kThreads}, params, stream);
+  }
+};
+
+struct KernelList {
+  std::vector<KernelSpec> specs;
+
+  template <class K>
+  void operator()(K /*kernel*/, int64_t /*blocks*/, const typename K::Params& /*params*/) {
+    specs.push_back(spec_of(typeid(K)));
+  }
+
+  template <class... Jobs>
+  void add_jobs() {
+    (specs.push_back(spec_of(typeid(kernels::JobKernel<Jobs>))), ...);
+  }
+};
+
+template <class Job>
+void run_job(Device device, const Job& job, void* stream) {
+  if (device.is_cpu()) return quantizing::cpu::for_each(job);
+  GpuLaunch launch = {device, stream};
+  launch_job(launch, job);
+}
+
+void add_default_kernels(KernelList& list, const Storage& storage) {
+  constexpr int kSide = 128;
+  Tensor quantized = describe(storage, 1, kSide, kSide);
+  const Tensor dense = describe({}, 1, kSide, kSide);
+  for (const Tensor& plain : {dense, transposed(dense)}) {
+    for (const ScaleRule rule : {ScaleRule::automatic, ScaleRule::static_6}) {
+      QuantizeOptions options;
+      options.scale_rule = rule;
+      QuantizePlan(list, plain, quantized, options, nullptr).run();
+    }
+    plan_dequantize(list, quantized, plain, true);
+  }
+  quantized.packed = is_four_bit(storage.encoding);
+  plan_dequantize(list, quantized, dense, true);
+}
+
+}  // namespace
+
+std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options) {
+  if (device.is_cpu() || is_empty(target) || !quantizing::cpu::has_tensor_amax(target.encoding) ||
+      options.amax != nullptr) {
+    return 0;
+  }
+  return static_cast<std::size_t>(target.batches * amax_parts(target)) * sizeof(float);
+}
+
+void quantize(Device device, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
+              const Context& context) {
+  if (device.is_cpu()) return quantizing::cpu::quantize(source, target, options);
+  GpuLaunch launch = {device, context.stream};
+  QuantizePlan(launch, source, target, options, context.workspace).run();
+}
+
+void dequantize(Device device, const Tensor& source, const Tensor& target, Scales scales, void* stream) {
+  if (device.is_cpu()) return quantizing::cpu::dequantize(source, target, scales == Scales::all);
+  GpuLaunch launch = {device, stream};
+  plan_dequantize(launch, source, target, scales == Scales::all);
+}
+
+void relayout(Device device, const Tensor& source, const Tensor& target, void* stream) {
+  plan_relayout([&](const auto& job) { run_job(device, job, stream); }, source, target);
+}
+
+void clear(Device device, const View& view, int64_t batches, int64_t rows, void* stream) {
+  run_job(device, kernels::ClearView{view, {batches, rows, 1}}, stream);
+}
+
+std::size_t swizzled_scale_bytes(const Tensor& tensor) {
+  return static_cast<std::size_t>(kernels::Swizzle{tensor, nullptr, true}.size().items());
+}
+
+void swizzle_scales(Device device, const Tensor& source, void* swizzled, void* stream) {
+  run_job(device, kernels::Swizzle{source, static_cast<uint8_t*>(swizzled), true}, stream);
+}
+
+void unswizzle_scales(Device device, const void* swizzled, const Tensor& target, void* stream) {
+  run_job(device, kernels::Swizzle{target, static_cast<uint8_t*>(const_cast<void*>(swizzled)), false}, stream);
+}
+
+std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target, const QuantizeOptions& options) {
+  KernelList list;
+  if (!is_empty(target)) QuantizePlan(list, source, target, options, nullptr).run();
+  return list.specs;
+}
+
+std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& target, Scales scales) {
+  KernelList list;
+  if (!is_empty(target)) plan_dequantize(list, source, target, scales == Scales::all);
+  return list.specs;
+}
+
+std::vector<KernelSpec> pack_kernels() {
+  KernelList list;
+  list.add_jobs<kernels::Pack, kernels::CopyView>();
+  return list.specs;
+}
+
+std::vector<KernelSpec> swizzle_kernels() { return {spec_of(typeid(kernels::JobKernel<kernels::Swizzle>))}; }
+
+std::vector<KernelSpec> default_kernels() {
+  KernelList list;
+  for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_group, Encoding::fp8_block,
+                                  Encoding::int4, Encoding::nvfp4, Encoding::mxfp4}) {
+    add_default_kernels(list, {.encoding = encoding});
+  }
+  list(kernels::UpdateDelayedScale{}, 1, {});
+  list.add_jobs<kernels::CopyView, kernels::ClearView, kernels::Pack, kernels::Unpack, kernels::Swizzle>();
+  const std::set<KernelSpec> distinct(list.specs.begin(), list.specs.end());
+  return {distinct.begin(), distinct.end()};
+}
+
+}  // namespace matmill::quantizing

@@ -1,0 +1,46 @@
+// Quantizing, decoding and changing layouts on any device, for the layers above.
+// Arguments are valid and not empty, a DeviceScope is open, and a workspace is aligned to 256 bytes.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "matmill/quantize.hpp"
+#include "runtime/kernel.hpp"
+
+namespace matmill::quantizing {
+
+/// 0 on the CPU, and for all but nvfp4 and fp8-tensor targets.
+std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options = {});
+
+void quantize(Device device, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
+              const Context& context);
+
+enum class Scales {
+  all,
+  blocks_only,  ///< leaves out outer_scale() of kernels/elements.cuh
+};
+
+void dequantize(Device device, const Tensor& source, const Tensor& target, Scales scales, void* stream);
+
+/// Copies every part between tensors that differ only in their pointers, strides and packing.
+void relayout(Device device, const Tensor& source, const Tensor& target, void* stream);
+
+/// Zeroes the first column of a view of floats.
+void clear(Device device, const View& view, std::int64_t batches, std::int64_t rows, void* stream);
+
+std::size_t swizzled_scale_bytes(const Tensor& tensor);
+void swizzle_scales(Device device, const Tensor& source, void* swizzled, void* stream);
+void unswizzle_scales(Device device, const void* swizzled, const Tensor& target, void* stream);
+
+/// What each call loads on a GPU. Pointers count only by their alignment.
+std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target,
+                                         const QuantizeOptions& options = {});
+std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& target, Scales scales);
+std::vector<KernelSpec> pack_kernels();
+std::vector<KernelSpec> swizzle_kernels();
+
+/// The general kernels, and the fast ones for bf16.
+std::vector<KernelSpec> default_kernels();
+
+}  // namespace matmill::quantizing

@@ -1,0 +1,233 @@
+// Which kernels a conversion runs, and on what grids.
+//
+// A plan calls launch(K{}, blocks, params) for each kernel K in turn. The same plan thus launches on a GPU, lists what
+// it would load, and runs in the tests' emulator.
+#pragma once
+
+#include <cstdint>
+
+#include "core/parts.hpp"
+#include "core/problem.hpp"
+#include "core/text.hpp"
+#include "kernels/quantize/all.cuh"
+#include "quantize/cpu/recipe.hpp"
+
+namespace matmill::quantizing {
+
+/// Whether every row is contiguous and starts at a multiple of `elements`.
+inline bool has_dense_rows(const View& view, const Tensor& shape, int elements) {
+  return view.col_stride == 1 && shape.cols % elements == 0 &&
+         is_aligned(view.data, elements * bits_of(view.type) / 8) &&
+         (shape.rows == 1 || view.row_stride % elements == 0) &&
+         (shape.batches == 1 || view.batch_stride % elements == 0);
+}
+
+/// Gives each tile a block, up to `most_blocks` per batch.
+inline kernels::Walk walk_over(const Tensor& shape, int64_t units, int band_rows, int tile_threads,
+                               int64_t most_blocks = INT64_MAX) {
+  const int64_t tiles = ceil_div(ceil_div(shape.rows, band_rows) * units, tile_threads);
+  const int64_t blocks = lesser(tiles, most_blocks);
+  if (blocks > INT32_MAX / shape.batches) {
+    fail(ErrorCode::unsupported, "a tensor of shape [{}, {}, {}] needs over 2^31 thread blocks; convert it in parts",
+         shape.batches, shape.rows, shape.cols);
+  }
+  return {units, tiles, band_rows, static_cast<uint32_t>(blocks)};
+}
+
+template <class Launch, class Job>
+void launch_job(Launch& launch, const Job& job) {
+  using K = kernels::JobKernel<Job>;
+  constexpr int64_t kMostBlocks = 1 << 20;
+  launch(K{}, lesser(ceil_div(job.size().items(), K::kThreads), kMostBlocks), job);
+}
+
+/// The most blocks that a pass over one batch may use. Many batches fill the card between them.
+inline int64_t amax_parts(const Tensor& target) {
+  constexpr int64_t kEnoughBlocks = 4096;
+  return lesser<int64_t>(kernels::kMaxAmaxParts, ceil_div(kEnoughBlocks, greater<int64_t>(target.batches, 1)));
+}
+
+template <class Launch>
+class QuantizePlan {
+ public:
+  QuantizePlan(Launch& launch, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
+               void* workspace)
+      : launch_(launch),
+        params_{
+            quantizing::cpu::recipe_for(source, target, options), {}, quantizing::cpu::delayed_state(options.delayed)},
+        workspace_(static_cast<float*>(workspace)) {}
+
+  void run() {
+    const View& source = recipe().source;
+    const bool dense = has_dense_rows(source, target(), kChunk) && has_dense_rows(target().values, target(), kChunk);
+    if (dense && source.type == DType::bf16) {
+      run_with<DenseChunk<DType::bf16>>();
+    } else if (dense && source.type == DType::f16) {
+      run_with<DenseChunk<DType::f16>>();
+    } else {
+      run_with<AnyChunk>();
+    }
+  }
+
+ private:
+  Recipe& recipe() { return params_.recipe; }
+  const Tensor& target() { return params_.recipe.target; }
+
+  template <class K>
+  void launch(const kernels::Walk& walk) {
+    params_.walk = walk;
+    launch_(K{}, target().batches * walk.blocks, params_);
+  }
+
+  template <class Chunk>
+  void run_with() {
+    const bool measures = quantizing::cpu::has_tensor_amax(target().encoding) && recipe().amax.data == nullptr &&
+                          params_.delayed.scale == nullptr;
+    if (measures && recipe().hadamard) {
+      sweep<kernels::MeasureAmax<RotatedChunk>>(true);
+    } else if (measures) {
+      sweep<kernels::MeasureAmax<Chunk>>(true);
+    }
+    switch (target().encoding) {
+      case Encoding::fp8_tensor: return cast<Chunk>();
+      case Encoding::fp8_row: return rows<Fp8Codec, Chunk>();
+      case Encoding::fp8_group: return groups<Fp8Codec, Chunk>();
+      case Encoding::fp8_block: return squares<Chunk>();
+      case Encoding::int4: return target().group_size == 0 ? rows<Int4Codec, Chunk>() : groups<Int4Codec, Chunk>();
+      default: return fp4(Chunk{});
+    }
+  }
+
+  template <class K>
+  void sweep(bool writes_amax) {
+    const auto walk =
+        walk_over(target(), ceil_div(target().cols, K::kUnitCols), K::kBandRows, K::kThreads, amax_parts(target()));
+    if (writes_amax) recipe().amax = {workspace_, static_cast<int32_t>(walk.blocks)};
+    launch<K>(walk);
+  }
+
+  template <class Chunk>
+  void cast() {
+    const bool delayed = params_.delayed.scale != nullptr;
+    sweep<kernels::CastToFp8<Chunk>>(delayed);
+    if (delayed) launch_(kernels::UpdateDelayedScale{}, target().batches, params_);
+  }
+
+  template <class Codec, class Chunk>
+  void rows() {
+    using K = kernels::QuantizeRows<Codec, Chunk>;
+    int threads = kernels::kWarpSize;
+    while (threads < K::kThreads && int64_t{threads} * K::kHeld * kChunk < target().cols) threads *= 2;
+    launch<K>(walk_over(target(), threads, 1, K::kThreads));
+  }
+
+  template <class Codec, class Chunk>
+  void groups() {
+    using K = kernels::QuantizeGroups<Codec, Chunk>;
+    const int64_t units = round_up(target().cols, Codec::group_size(target())) / kChunk;
+    launch<K>(walk_over(target(), units, K::kBandRows, K::kThreads));
+  }
+
+  template <class Chunk>
+  void squares() {
+    using K = kernels::QuantizeSquares<Chunk>;
+    launch<K>(walk_over(target(), scale_cols(target()), K::kSide, 1));
+  }
+
+  void fp4(AnyChunk /*general*/) {
+    if (target().encoding == Encoding::nvfp4) launch_job(launch_, kernels::StoreTensorScales{recipe()});
+    launch_job(launch_, kernels::QuantizeFp4Blocks{recipe()});
+  }
+
+  template <DType kType>
+  void fp4(DenseChunk<kType> /*dense*/) {
+    using kernels::FastNvfp4;
+    if (recipe().stochastic || recipe().hadamard || recipe().square_blocks ||
+        target().cols % scale_block(target()).cols != 0 || !has_dense_rows(target().values, target(), kRun)) {
+      return fp4(AnyChunk{});
+    }
+    if (target().encoding == Encoding::mxfp4) return dense_fp4<kernels::FastMxfp4, kType>();
+    switch (recipe().rule) {
+      case Rule::static_6: return dense_fp4<FastNvfp4<Rule::static_6>, kType>();
+      case Rule::static_4: return dense_fp4<FastNvfp4<Rule::static_4>, kType>();
+      case Rule::mae: return dense_fp4<FastNvfp4<Rule::mae>, kType>();
+      case Rule::abs_max: return dense_fp4<FastNvfp4<Rule::abs_max>, kType>();
+      default: return dense_fp4<FastNvfp4<Rule::mse>, kType>();
+    }
+  }
+
+  /// Longer bands spread a thread's set-up over more values, as long as several waves of blocks remain.
+  template <class Scheme, DType kType>
+  void dense_fp4() {
+    using K = kernels::QuantizeFp4<Scheme, kType>;
+    constexpr int64_t kEnoughThreads = 1 << 18;
+    constexpr int kLongestBand = 8;
+    const int64_t units = target().cols / kRun;
+    const int64_t spare = target().batches * target().rows * units / kEnoughThreads;
+    const auto band =
+        static_cast<int>(greater<int64_t>(lesser(lesser<int64_t>(spare, kLongestBand), target().rows), 1));
+    launch<K>(walk_over(target(), units, band, K::kThreads));
+  }
+
+  Launch& launch_;
+  kernels::QuantizeParams params_;
+  float* workspace_;
+};
+
+template <class Reader, class Launch>
+void launch_dense_decoding(Launch& launch, const kernels::Decoding& job) {
+  using kernels::DecodeBand;
+  using Bf16 = kernels::Dequantize<Reader, DType::bf16>;
+  Tensor padded = job.source;
+  padded.rows = round_up(padded.rows, DecodeBand::kSpan);
+  const kernels::DequantizeParams params = {job,
+                                            walk_over(padded, padded.cols / kChunk, DecodeBand::kRows, Bf16::kThreads)};
+  const int64_t blocks = padded.batches * params.walk.blocks;
+  if (job.target.type == DType::bf16) {
+    launch(Bf16{}, blocks, params);
+  } else {
+    launch(kernels::Dequantize<Reader, DType::f16>{}, blocks, params);
+  }
+}
+
+template <Encoding kEncoding, class Launch>
+void launch_four_bit_decoding(Launch& launch, const kernels::Decoding& job) {
+  if (job.source.packed) return launch_dense_decoding<kernels::FourBitReader<kEncoding, true>>(launch, job);
+  launch_dense_decoding<kernels::FourBitReader<kEncoding, false>>(launch, job);
+}
+
+template <class Launch>
+void plan_dequantize(Launch& launch, const Tensor& source, const Tensor& target, bool outer_scales) {
+  const kernels::Decoding job = {source, target.values, outer_scales};
+  const bool dense = source.encoding != Encoding::plain && is_half(target.values.type) &&
+                     has_dense_rows(target.values, target, kChunk) &&
+                     (source.packed || has_dense_rows(source.values, source, kChunk));
+  if (!dense) return launch_job(launch, job);
+  switch (source.encoding) {
+    case Encoding::int4: return launch_four_bit_decoding<Encoding::int4>(launch, job);
+    case Encoding::nvfp4: return launch_four_bit_decoding<Encoding::nvfp4>(launch, job);
+    case Encoding::mxfp4: return launch_four_bit_decoding<Encoding::mxfp4>(launch, job);
+    default: return launch_dense_decoding<kernels::Fp8Reader>(launch, job);
+  }
+}
+
+/// Calls run(job) for each job.
+template <class RunJob>
+void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
+  const auto copy = [&](const View& from, const View& to, int64_t rows, int64_t cols) {
+    const bool in_place = from.data == to.data && from.batch_stride == to.batch_stride &&
+                          from.row_stride == to.row_stride && from.col_stride == to.col_stride;
+    if (!in_place) run(kernels::CopyView{from, to, {source.batches, rows, cols}});
+  };
+  if (!is_four_bit(source.encoding)) {
+    copy(source.values, target.values, source.rows, source.cols);
+    if (is_fp8(source.encoding)) copy(source.scales, target.scales, scale_rows(source), scale_cols(source));
+  } else if (target.packed) {
+    run(kernels::Pack{source, target});
+  } else {
+    run(kernels::Unpack{source, target});
+  }
+  if (source.encoding == Encoding::nvfp4) copy(source.tensor_scale, target.tensor_scale, 1, 1);
+}
+
+}  // namespace matmill::quantizing
