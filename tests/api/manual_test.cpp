@@ -112,7 +112,8 @@ TEST_F(Manual, LoadingAWeight) {
 TEST_F(Manual, EveryLineOfItsExamplesIsInThisFile) {
   const std::string here = matmill::read_whole_file(matmill::source_path("tests/api/manual_test.cpp")).value_or("");
   int lines = 0;
-  for (const auto& page : std::filesystem::directory_iterator(matmill::source_path("docs"))) {
+  for (const auto& page : std::filesystem::recursive_directory_iterator(matmill::source_path("docs"))) {
+    if (page.path().extension() != ".md") continue;
     std::istringstream text(matmill::read_whole_file(page.path()).value_or(""));
     bool in_example = false;
     for (std::string line; std::getline(text, line);) {

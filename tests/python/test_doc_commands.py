@@ -75,7 +75,7 @@ def users_folder(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if command_lines(page)],
+    [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))] if command_lines(page)],
     ids=lambda page: page.name,
 )
 def test_the_commands_run(page, users_folder):
