@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from matmill import _abi
+from matmill._native import abi
 
-__version__: str = _abi.library.matmill_version().decode()
+__version__: str = abi.library.matmill_version().decode()
 __all__ = [
     "Conversion",
     "DelayedScaling",
@@ -31,10 +31,10 @@ __all__ = [
 
 if TYPE_CHECKING or find_spec("torch") is not None:
     from matmill import nn
-    from matmill._calls import Explanation
     from matmill._checkpoint import load
     from matmill._models.conversion import convert, decoded_state_dict
     from matmill._models.report import Conversion
+    from matmill._native.product import Explanation
     from matmill._products import explain, grouped_linear, linear, matmul, moe
     from matmill._quantize import DelayedScaling, pack, quantize, wrap
     from matmill._reordered import ReorderedWeight

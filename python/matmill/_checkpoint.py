@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from matmill import _abi
-from matmill._layout import DTYPES, VIEW_NAMES, Layout
+from matmill._native import abi
+from matmill._native.layout import DTYPES, VIEW_NAMES, Layout
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor
 
@@ -33,10 +33,10 @@ class _Checkpoint(Mapping[str, Weight]):
         if b"\0" in path:
             raise ValueError(f"the path {path!r} holds a null byte")
         self._device, self._handle = device, ctypes.c_void_p()
-        _abi.check(_abi.library.matmill_checkpoint_open(path, ctypes.byref(self._handle)))
-        weakref.finalize(self, _abi.library.matmill_checkpoint_close, self._handle)
+        abi.check(abi.library.matmill_checkpoint_open(path, ctypes.byref(self._handle)))
+        weakref.finalize(self, abi.library.matmill_checkpoint_close, self._handle)
         names, count = ctypes.POINTER(ctypes.c_char_p)(), ctypes.c_size_t()
-        _abi.check(_abi.library.matmill_checkpoint_names(self._handle, ctypes.byref(names), ctypes.byref(count)))
+        abi.check(abi.library.matmill_checkpoint_names(self._handle, ctypes.byref(names), ctypes.byref(count)))
         self._names = dict.fromkeys(names[index].decode() for index in range(count.value))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -54,26 +54,26 @@ class _Checkpoint(Mapping[str, Weight]):
     def __getitem__(self, name: str) -> Weight:
         if name not in self._names:
             raise KeyError(name)
-        loaded = _abi.LoadedWeight()
-        _abi.check(_abi.library.matmill_checkpoint_load(self._handle, name.encode(), ctypes.byref(loaded)))
+        loaded = abi.LoadedWeight()
+        abi.check(abi.library.matmill_checkpoint_load(self._handle, name.encode(), ctypes.byref(loaded)))
         try:
             return _weight(loaded, self._device)
         finally:
-            _abi.library.matmill_loaded_weight_free(ctypes.byref(loaded))
+            abi.library.matmill_loaded_weight_free(ctypes.byref(loaded))
 
 
-def _weight(loaded: _abi.LoadedWeight, device: torch.device) -> Weight:
+def _weight(loaded: abi.LoadedWeight, device: torch.device) -> Weight:
     def copy(address: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         host = torch.empty(shape, dtype=dtype, device="cpu")
         ctypes.memmove(host.data_ptr(), address, host.nbytes)
         return host.to(device)
 
     tensor, shape = loaded.tensor, loaded.shape[: loaded.dimensions]
-    format, value_type = _abi.ENCODINGS[tensor.encoding], _abi.TYPES[tensor.values.type]
+    format, value_type = abi.ENCODINGS[tensor.encoding], abi.TYPES[tensor.values.type]
     if format == "plain":
         return copy(tensor.values.data, shape, DTYPES[value_type])
     if format == "int4":
-        layout = Layout(format, _abi.TYPES[tensor.scales.type], tensor.group_size, bool(tensor.asymmetric))
+        layout = Layout(format, abi.TYPES[tensor.scales.type], tensor.group_size, bool(tensor.asymmetric))
     else:
         layout = Layout(format, "" if value_type == "e2m1" else value_type, divisor=str(tensor.tensor_divisor))
     parts = [copy(getattr(tensor, VIEW_NAMES[part.name]).data, part.shape, part.dtype) for part in layout.parts(shape)]

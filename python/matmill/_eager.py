@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from matmill._calls import Plan, Product
-from matmill._conversions import Quantizer, quantizer_for
-from matmill._layout import PLAIN, Operand, plain, remember
-from matmill._ops import ORDINARY_TYPES, is_intercepted, needs_dispatcher, overlaps, span_bytes
-from matmill._options import Recipe
+from matmill._native.conversions import Quantizer, quantizer_for
+from matmill._native.layout import PLAIN, Operand, plain, remember
+from matmill._native.options import Recipe
+from matmill._native.product import Plan, Product
+from matmill._ops.dispatch import ORDINARY_TYPES, is_intercepted, needs_dispatcher, overlaps, span_bytes
 from matmill._tensor import QuantizedTensor, operand_of
 
 

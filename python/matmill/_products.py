@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from matmill import _abi, _eager, _ops
+from matmill import _eager, _ops
 from matmill._arguments import FLOATS, check_choice, check_devices, check_dims, check_dtype, check_shape, check_tensor
-from matmill._calls import Explanation, Layer, Product
-from matmill._layout import PLAIN, allocate, plain
-from matmill._options import Options, checked_options
+from matmill._native import abi
+from matmill._native.layer import Layer
+from matmill._native.layout import PLAIN, allocate, plain
+from matmill._native.options import Options, checked_options
+from matmill._native.product import Explanation, Product
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor, operand_of
 
@@ -179,7 +181,7 @@ def moe(
     check_dims("w_down", w_down, (3,), "[experts, hidden, intermediate]")
     up, down = operand_of("w_gate_up", w_gate_up), operand_of("w_down", w_down)
     dtype = _result_dtype(x.dtype, list(x.shape), out_dtype, out, [x, up.parts[0], down.parts[0], topk_weights])
-    return _ops.layer(Layer(x, up, down, topk_ids, topk_weights, expert_map, options), dtype, out)
+    return _ops.moe.layer(Layer(x, up, down, topk_ids, topk_weights, expert_map, options), dtype, out)
 
 
 def explain(
@@ -210,7 +212,7 @@ def explain(
     dtype = _result_dtype(_default_dtype(call), [], out_dtype, None, [])
     _check_epilogue(call, out_format)
     like, shape = call.x.parts[0], call.out_shape()
-    out = allocate(_ops.QUANTIZED_OUT, shape, like) if out_format else plain(like.new_empty(shape, dtype=dtype))
+    out = allocate(_ops.linear.QUANTIZED_OUT, shape, like) if out_format else plain(like.new_empty(shape, dtype=dtype))
     return call.quantized().explain(out)
 
 
@@ -280,7 +282,7 @@ def _grouped_call(
     _check_operands(x=x, w=w, bias=bias)
     check_tensor("offsets", offsets, (torch.int32,))
     check_devices(x.device, offsets=offsets)
-    check_choice("grouping", grouping, _abi.GROUPINGS[1:])
+    check_choice("grouping", grouping, abi.GROUPINGS[1:])
     check_dims("w", w, (3,), "[experts, n, k]")
     check_dims("x", x, (3,) if grouping == "masked" else (2,), "[m, k], or [experts, capacity, k] if masked")
     return _call(x, w, bias, offsets, grouping, options)
@@ -325,13 +327,13 @@ def _run(
     if out_format is not None:
         if out is not None or len(shape) not in (2, 3):
             raise ValueError(f"out_format needs a new result of two or three dimensions, without out; this is {shape}")
-        parts = [part.view(*shape[:-1], part.shape[-1]) for part in _ops.quantized_product(call)]
-        return QuantizedTensor(parts, shape, _ops.QUANTIZED_OUT, dtype)
+        parts = [part.view(*shape[:-1], part.shape[-1]) for part in _ops.linear.quantized_product(call)]
+        return QuantizedTensor(parts, shape, _ops.linear.QUANTIZED_OUT, dtype)
     folded = call.out_shape()
     if out is None:
-        result = _ops.product(call, dtype)
+        result = _ops.linear.product(call, dtype)
         return result if folded == shape else result.view(shape)
     if list(out.shape) == folded or out.is_contiguous():
-        _ops.product(call, dtype, out.view(folded))
+        _ops.linear.product(call, dtype, out.view(folded))
         return out
-    return out.copy_(_ops.product(call, dtype, out.contiguous().view(folded)).view(shape))
+    return out.copy_(_ops.linear.product(call, dtype, out.contiguous().view(folded)).view(shape))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill import _abi, _conversions
 from matmill._arguments import FLOATS, FP8, check_choice, check_dims, check_dtype, check_tensor
-from matmill._layout import FOUR_BIT, TYPE_NAMES, Layout, check_parts, parse_layout
-from matmill._ops import needs_dispatcher
-from matmill._options import Recipe, int4_layout, target_layout
+from matmill._native import abi, conversions
+from matmill._native.layout import FOUR_BIT, TYPE_NAMES, Layout, check_parts, parse_layout
+from matmill._native.options import Recipe, int4_layout, target_layout
+from matmill._ops.dispatch import needs_dispatcher
 from matmill._tensor import QuantizedTensor, operand_of
 
-_QUANTIZED = _abi.ENCODINGS[1:]
+_QUANTIZED = abi.ENCODINGS[1:]
 _MATRICES = "[rows, columns] or [experts, rows, columns]"
 
 
@@ -65,7 +65,7 @@ def quantize_parts_delayed(
     t: Tensor, layout: str, scale: Tensor, amax_history: Tensor, margin: int, most_recent: bool
 ) -> list[Tensor]:
     direct = not needs_dispatcher(t, scale, amax_history)
-    body = _conversions.quantize_delayed if direct else torch.ops.matmill.quantize_delayed
+    body = conversions.quantize_delayed if direct else torch.ops.matmill.quantize_delayed
     return list(body(t, layout, scale, amax_history, margin, most_recent))
 
 
@@ -76,7 +76,7 @@ def quantize_parts(
     seed: int = 0,
     amax: Tensor | None = None,
 ) -> list[Tensor]:
-    body = torch.ops.matmill.quantize if needs_dispatcher(t, amax) else _conversions.quantize
+    body = torch.ops.matmill.quantize if needs_dispatcher(t, amax) else conversions.quantize
     return body(t, layout, recipe.text(), seed, amax)
 
 
@@ -119,8 +119,8 @@ def quantize(
     check_dims("t", t, (2, 3), _MATRICES)
     check_choice("format", format, _QUANTIZED)
     recipe = Recipe("auto" if scale_rule is None else scale_rule, rounding, bool(hadamard), bool(square_blocks))
-    check_choice("scale_rule", recipe.scale_rule, _abi.SCALE_RULES)
-    check_choice("rounding", rounding, _abi.ROUNDINGS)
+    check_choice("scale_rule", recipe.scale_rule, abi.SCALE_RULES)
+    check_choice("rounding", rounding, abi.ROUNDINGS)
     layout = target_layout(format, t.dtype, recipe, fp8_dtype, group_size, asymmetric)
     source = t.detach().mT if transpose else t.detach()
     if amax is not None:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from matmill import _conversions
 from matmill._arguments import FLOATS, check_dtype
-from matmill._layout import PART_NAMES, Operand, parse_layout, plain
-from matmill._ops import needs_dispatcher
+from matmill._native import conversions
+from matmill._native.layout import PART_NAMES, Operand, parse_layout, plain
+from matmill._ops.dispatch import needs_dispatcher
 
 _FILE_VERSION = 1
 _STATE = (*PART_NAMES, "format", "packed", "_layout", "_transposed", "_signature")
@@ -142,7 +142,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype | None) -> Tensor:
     dtype = q.dtype if dtype is None else dtype
     check_dtype("dtype", dtype, FLOATS)
     stored = _stored(q)
-    body = torch.ops.matmill.dequantize if needs_dispatcher(*stored.parts) else _conversions.dequantize
+    body = torch.ops.matmill.dequantize if needs_dispatcher(*stored.parts) else conversions.dequantize
     values: Tensor = body(*stored, dtype)
     return values.mT if q._transposed else values
 
@@ -216,7 +216,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         raise ValueError(f"cannot copy {source} into {target}: {kinds[0][2]} must equal {kinds[1][2]}, as must shapes")
     if target.packed and not source.packed:
         moved = source if source.device == target.device else _to_copy(source, device=target.device)
-        _conversions.convert("matmill_pack", _stored(moved), _stored(target))
+        conversions.convert("matmill_pack", _stored(moved), _stored(target))
         return target
     for to, values in zip(_parts(target), _parts(source if target.packed else source.unpack()), strict=True):
         to.copy_(values, non_blocking)

@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 
 from _matmill_command import command_path
-from matmill import _abi
+from matmill._native import abi
 
 _recording: str = os.environ.get("MATMILL_RECORD", "")
 
 
 def use_tuning(path: str | os.PathLike[str] | None) -> None:
     """Makes later calls follow a tuning file, in place of $MATMILL_TUNING. None returns to the default choices."""
-    _abi.check(_abi.library.matmill_use_tuning(os.fsencode(path or "")))
+    abi.check(abi.library.matmill_use_tuning(os.fsencode(path or "")))
 
 
 def record_problems(path: str | os.PathLike[str] | None) -> None:
     """Counts later calls in a file for `matmill tune`, in place of $MATMILL_RECORD. None stops, and saves."""
     global _recording
-    _abi.check(_abi.library.matmill_record_problems(os.fsencode(path or "")))
+    abi.check(abi.library.matmill_record_problems(os.fsencode(path or "")))
     _recording = os.path.abspath(path) if path else ""
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from matmill._checkpoint import Weight
-from matmill._layout import Layout, cached_layout
+from matmill._native.layout import Layout, cached_layout
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor
 

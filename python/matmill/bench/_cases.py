@@ -14,7 +14,7 @@ from torch import Tensor
 
 import matmill
 from _matmill_command import command_path
-from matmill._options import PLAIN_FORMATS, Options
+from matmill._native.options import PLAIN_FORMATS, Options
 
 Row = dict[str, Any]
 

@@ -5,27 +5,27 @@ from functools import cache, partial
 
 import torch
 
-from matmill import _abi
+from matmill._native import abi
 
 
 def ordinal(device: torch.device) -> int:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"the tensors are on {device}; matmill takes CPU and CUDA tensors")
-    return _abi.CPU if device.type == "cpu" else device.index
+    return abi.CPU if device.type == "cpu" else device.index
 
 
 @cache
 def stream_getter(device: torch.device) -> Callable[[], int]:
     # torch.cuda.current_stream() builds a Stream object, which takes several microseconds.
-    return int if ordinal(device) == _abi.CPU else partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return int if ordinal(device) == abi.CPU else partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
-def context(device: torch.device, workspace_bytes: int = 0) -> _abi.Context:
+def context(device: torch.device, workspace_bytes: int = 0) -> abi.Context:
     """The current stream, and a workspace from PyTorch's allocator that lives as long as the result.
 
     Dropping it right after a launch is safe: the allocator hands the block out again only on the same stream.
     """
-    result = _abi.Context(stream_getter(device)())
+    result = abi.Context(stream_getter(device)())
     if workspace_bytes:
         result.owner = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
         result.workspace, result.workspace_bytes = result.owner.data_ptr(), workspace_bytes

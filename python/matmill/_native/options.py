@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from matmill import _abi
 from matmill._arguments import check_choice, check_dtype
-from matmill._layout import TYPE_NAMES, Layout
+from matmill._native import abi
+from matmill._native.layout import TYPE_NAMES, Layout
 
 PLAIN_FORMATS = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # What x and w are quantized to, if they come plain.
@@ -42,9 +42,9 @@ class Options(NamedTuple):
         flags = f"{self.batch_invariant},{self.constant_weights},{self.fast_accumulation},{self.accumulate}"
         return f"{self.format},{self.backend},{flags},{self.activation},{self.max_sms}"
 
-    def in_c(self) -> _abi.Options:
+    def in_c(self) -> abi.Options:
         flags = (self.format == "tf32", self.fast_accumulation, self.constant_weights, self.batch_invariant)
-        return _abi.Options(_abi.BACKENDS.index(self.backend), *flags, self.max_sms)
+        return abi.Options(abi.BACKENDS.index(self.backend), *flags, self.max_sms)
 
     def out_columns(self, n: int) -> int:
         return n // 2 if self.activation == "swiglu" else n
@@ -66,9 +66,9 @@ def checked_options(
     if format is not None:
         check_choice("format", format, FORMATS)
     if backend is not None:
-        check_choice("backend", backend, _abi.BACKENDS)
+        check_choice("backend", backend, abi.BACKENDS)
     if activation is not None:
-        check_choice("activation", activation, _abi.ACTIVATIONS[1:])
+        check_choice("activation", activation, abi.ACTIVATIONS[1:])
     if max_sms is not None and not isinstance(max_sms, int):
         raise TypeError(f"max_sms is a {type(max_sms).__name__}; it must be an int")
     limit = 0 if max_sms is None else operator.index(max_sms)  # which torch.compile keeps constant
@@ -89,9 +89,9 @@ class Recipe(NamedTuple):
     def text(self) -> str:
         return f"{self.scale_rule},{self.rounding},{self.hadamard},{self.square_blocks}"
 
-    def in_c(self) -> _abi.QuantizeOptions:
-        rule, rounding = _abi.SCALE_RULES.index(self.scale_rule), _abi.ROUNDINGS.index(self.rounding)
-        return _abi.QuantizeOptions(rule, rounding, hadamard=self.hadamard, square_blocks=self.square_blocks)
+    def in_c(self) -> abi.QuantizeOptions:
+        rule, rounding = abi.SCALE_RULES.index(self.scale_rule), abi.ROUNDINGS.index(self.rounding)
+        return abi.QuantizeOptions(rule, rounding, hadamard=self.hadamard, square_blocks=self.square_blocks)
 
 
 def parse_recipe(text: str) -> Recipe:
@@ -101,14 +101,14 @@ def parse_recipe(text: str) -> Recipe:
 
 def _nvfp4_divisor(recipe: Recipe) -> str:
     """1 for a rule that nvfp4 does not take, which the library reports when it is asked to quantize."""
-    storage, target = _abi.Storage(_abi.ENCODINGS.index("nvfp4")), _abi.Tensor()
-    refused = _abi.library.matmill_describe_quantized(storage, _abi.Tensor(), recipe.in_c(), target)
+    storage, target = abi.Storage(abi.ENCODINGS.index("nvfp4")), abi.Tensor()
+    refused = abi.library.matmill_describe_quantized(storage, abi.Tensor(), recipe.in_c(), target)
     return str(1.0 if refused else target.tensor_divisor)
 
 
 # Looked up once, because torch.compile cannot trace a call into the library.
 _NVFP4_DIVISORS = {
-    (rule, rounding): _nvfp4_divisor(Recipe(rule, rounding)) for rule in _abi.SCALE_RULES for rounding in _abi.ROUNDINGS
+    (rule, rounding): _nvfp4_divisor(Recipe(rule, rounding)) for rule in abi.SCALE_RULES for rounding in abi.ROUNDINGS
 }
 
 

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill import _ops
 from matmill._arguments import check_choice, check_devices, check_tensor
-from matmill._calls import Product
-from matmill._layout import Layout, Operand
-from matmill._options import Options
+from matmill._native.layout import Layout, Operand
+from matmill._native.options import Options
+from matmill._native.product import Product
+from matmill._ops.linear import product
 from matmill._products import linear
 from matmill._quantize import DelayedScaling, quantize_parts, quantize_parts_delayed
 from matmill._tensor import QuantizedTensor
-
-__all__ = ["Linear"]
 
 _FORWARD = Layout("fp8-tensor", "e4m3").text()
 _GRADIENT = Layout("fp8-tensor", "e5m2").text()
@@ -87,7 +85,7 @@ def _transposed(codes: Tensor, padding: int = 0) -> Tensor:
 def _multiply(x: list[Tensor], w: list[Tensor], dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     x_layout = _GRADIENT if x[0].dtype == torch.float8_e5m2 else _FORWARD
     operands = Operand(x, list(x[0].shape), x_layout), Operand(w, list(w[0].shape), _FORWARD)
-    return _ops.product(Product(*operands, bias, None, "none", Options()), dtype)
+    return product(Product(*operands, bias, None, "none", Options()), dtype)
 
 
 class _Fp8Product(torch.autograd.Function):

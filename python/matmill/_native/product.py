@@ -1,16 +1,16 @@
-"""The bodies of the product operators."""
+"""A product, checked and run."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from matmill import _abi
-from matmill._arguments import check_devices, check_dims, check_shape, check_tensor
-from matmill._conversions import quantize_if_plain
-from matmill._device import context, ordinal, stream_getter
-from matmill._layout import PLAIN, Operand, c_tensor, c_view, cached_layout, plain, remember, signature_of
-from matmill._options import PLAIN_FORMATS, Options
+from matmill._arguments import check_devices, check_shape, check_tensor
+from matmill._native import abi
+from matmill._native.conversions import quantize_if_plain
+from matmill._native.device import ordinal, stream_getter
+from matmill._native.layout import PLAIN, Operand, c_tensor, c_view, cached_layout, remember, signature_of
+from matmill._native.options import PLAIN_FORMATS, Options
 
 
 class Explanation(NamedTuple):
@@ -45,17 +45,17 @@ class Product(NamedTuple):
         """With operands in the format that the options name."""
         if not self.options.format:
             return self
-        (w,), options = _quantize_weights(self.options, self.w)
+        (w,), options = quantize_weights(self.options, self.w)
         x = quantize_if_plain(self.x, options.encodings()[0])
         _check_format(options, x, "x", 0)
         return self._replace(x=x, w=w, options=options)
 
-    def in_c(self, out: Operand) -> _abi.Problem:
+    def in_c(self, out: Operand) -> abi.Problem:
         device = self.x.parts[0].device
-        problem = _abi.Problem(ordinal(device), _abi.GROUPINGS.index(self.grouping), options=self.options.in_c())
+        problem = abi.Problem(ordinal(device), abi.GROUPINGS.index(self.grouping), options=self.options.in_c())
         problem.x, problem.w = c_tensor("x", self.x, device), c_tensor("w", self.w, device)
         problem.out = c_tensor("out", out, device)
-        problem.activation = _abi.ACTIVATIONS.index(self.options.activation)
+        problem.activation = abi.ACTIVATIONS.index(self.options.activation)
         problem.accumulate = self.options.accumulate
         check_devices(device, bias=self.bias, offsets=self.offsets)
         if self.bias is not None:
@@ -73,8 +73,8 @@ class Product(NamedTuple):
         return problem
 
     def explain(self, out: Operand) -> Explanation:
-        found = _abi.Explanation()
-        _abi.check(_abi.library.matmill_explain(self.in_c(out), found))
+        found = abi.Explanation()
+        abi.check(abi.library.matmill_explain(self.in_c(out), found))
         return Explanation(*(text.decode() for text in (found.format, found.backend_name, found.config, found.reason)))
 
 
@@ -86,7 +86,7 @@ class Plan:
     def __init__(self, product: Product, out: Operand) -> None:
         problem = product.in_c(out)
         self.problem = bytes(problem)
-        self.workspace_bytes = _abi.size_from("matmill_workspace_bytes", problem)
+        self.workspace_bytes = abi.size_from("matmill_workspace_bytes", problem)
         self.device = out.parts[0].device
         self.stream = stream_getter(self.device)
 
@@ -97,10 +97,10 @@ class Plan:
         """
         size = self.workspace_bytes
         if not size:
-            return _abi.matmul_at(self.problem, _abi.pack_call(*addresses, self.stream(), 0, 0, out_scales))
+            return abi.matmul_at(self.problem, abi.pack_call(*addresses, self.stream(), 0, 0, out_scales))
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
-        call = _abi.pack_call(*addresses, self.stream(), workspace.data_ptr(), size, out_scales)
-        return _abi.matmul_at(self.problem, call)
+        call = abi.pack_call(*addresses, self.stream(), workspace.data_ptr(), size, out_scales)
+        return abi.matmul_at(self.problem, call)
 
 
 _plans: dict[object, Plan] = {}
@@ -116,58 +116,11 @@ def multiply(product: Product, out: Operand) -> list[Tensor]:
     addresses = (*x.addresses(), *w.addresses(), values, *(0 if t is None else t.data_ptr() for t in (bias, offsets)))
     plan = _plans.get(key)
     if plan is None or plan.launch(*addresses, out_scales=scales):
-        _abi.check(remember(_plans, key, Plan(product, out)).launch(*addresses, out_scales=scales))
+        abi.check(remember(_plans, key, Plan(product, out)).launch(*addresses, out_scales=scales))
     return out.parts
 
 
-class Layer(NamedTuple):
-    """A mixture-of-experts layer."""
-
-    x: Tensor
-    w_gate_up: Operand
-    w_down: Operand
-    topk_ids: Tensor
-    topk_weights: Tensor
-    expert_map: Tensor | None
-    options: Options
-
-
-def run_layer(layer: Layer, out: Tensor) -> Tensor:
-    x, w_gate_up, w_down, topk_ids, topk_weights, expert_map, options = layer
-    device = x.device
-    check_devices(device, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=expert_map)
-    check_tensor("topk_ids", topk_ids, (torch.int32, torch.int64))
-    check_tensor("topk_weights", topk_weights)
-    check_dims("topk_ids", topk_ids, (2,), "[tokens, top_k]")
-    check_shape("topk_ids", topk_ids, [len(x), topk_ids.shape[1]])
-    check_shape("topk_weights", topk_weights, list(topk_ids.shape))
-    if options.format in ("nvfp4", "mxfp4"):
-        raise ValueError(f"format is {options.format}, but a layer keeps x in 16 bits; use {options.format}-a16")
-    if options.format:
-        (w_gate_up, w_down), options = _quantize_weights(options, w_gate_up, w_down)
-
-    operands = {"x": plain(x), "w_gate_up": w_gate_up, "w_down": w_down, "out": plain(out)}
-    problem = _abi.MoeProblem(
-        ordinal(device),
-        topk_ids.shape[1],
-        *(c_tensor(name, operand, device) for name, operand in operands.items()),
-        c_view(topk_ids),
-        c_view(topk_weights),
-        weight_only=options.encodings()[0] == "plain",
-        options=options.in_c(),
-    )
-    if expert_map is not None:
-        check_tensor("expert_map", expert_map, (torch.int32,))
-        if expert_map.dim() != 1 or not len(expert_map):
-            raise ValueError(f"expert_map has shape {list(expert_map.shape)}; it needs an entry for each global expert")
-        expert_map = expert_map.contiguous()
-        problem.expert_map, problem.global_experts = expert_map.data_ptr(), len(expert_map)
-    workspace_bytes = _abi.size_from("matmill_moe_workspace_bytes", problem)
-    _abi.check(_abi.library.matmill_moe(problem, context(device, workspace_bytes)))
-    return out
-
-
-def _quantize_weights(options: Options, *weights: Operand) -> tuple[list[Operand], Options]:
+def quantize_weights(options: Options, *weights: Operand) -> tuple[list[Operand], Options]:
     quantized = [quantize_if_plain(w, options.encodings()[1]) for w in weights]
     _check_format(options, quantized[0], "w", 1)
     if any(new is not old for new, old in zip(quantized, weights, strict=True)):

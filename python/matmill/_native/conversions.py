@@ -3,40 +3,50 @@
 import torch
 from torch import Tensor
 
-from matmill import _abi
 from matmill._arguments import check_devices, check_tensor
-from matmill._device import context, ordinal
-from matmill._layout import PLAIN, VIEW_NAMES, Operand, allocate, c_tensor, cached_layout, plain, remember, signature_of
-from matmill._options import Recipe, parse_recipe, target_layout
+from matmill._native import abi
+from matmill._native.device import context, ordinal
+from matmill._native.layout import (
+    PLAIN,
+    VIEW_NAMES,
+    Operand,
+    allocate,
+    c_tensor,
+    cached_layout,
+    plain,
+    remember,
+    signature_of,
+)
+from matmill._native.options import Recipe, parse_recipe, target_layout
 
 
 class Quantizer:
     """A checked call that quantizes any tensor with the same shape, strides, type and device as the first."""
 
-    def __init__(self, t: Tensor, layout: str, options: _abi.QuantizeOptions) -> None:
+    def __init__(self, t: Tensor, layout: str, options: abi.QuantizeOptions) -> None:
         self._source = c_tensor("t", plain(t), t.device)
         self._device = t.device
         self._parts = cached_layout(layout).parts(t.shape)
         self._target = c_tensor("the result", allocate(layout, t.shape, t), t.device)
         arguments = (ordinal(t.device), self._source, self._target, options)
-        self._workspace_bytes = _abi.size_from("matmill_quantize_workspace_bytes", *arguments)
+        self._workspace_bytes = abi.size_from("matmill_quantize_workspace_bytes", *arguments)
 
-    def run(self, address: int, options: _abi.QuantizeOptions | None = None) -> list[Tensor]:
+    def run(self, address: int, options: abi.QuantizeOptions | None = None) -> list[Tensor]:
         device = self._device
-        source, target = _abi.Tensor.from_buffer_copy(self._source), _abi.Tensor.from_buffer_copy(self._target)
+        source, target = abi.Tensor.from_buffer_copy(self._source), abi.Tensor.from_buffer_copy(self._target)
         source.values.data = address
         parts = [torch.empty(size=part.shape, dtype=part.dtype, device=device) for part in self._parts]
         for part, memory in zip(self._parts, parts, strict=True):
             getattr(target, VIEW_NAMES[part.name]).data = memory.data_ptr()
         scratch = context(device, self._workspace_bytes)
-        _abi.check(_abi.library.matmill_quantize(ordinal(device), source, target, options, scratch))
+        abi.check(abi.library.matmill_quantize(ordinal(device), source, target, options, scratch))
         return parts
 
 
 _quantizers: dict[object, Quantizer] = {}
 
 
-def quantizer_for(t: Tensor, layout: str, options: _abi.QuantizeOptions) -> Quantizer:
+def quantizer_for(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Quantizer:
     recipe = options.scale_rule, options.rounding, options.hadamard, options.square_blocks
     key = (signature_of(t), layout, recipe, bool(options.amax), bool(options.delayed.scale))
     return _quantizers.get(key) or remember(_quantizers, key, Quantizer(t, layout, options))
@@ -59,8 +69,8 @@ def quantize_delayed(
     _check_per_matrix("delayed.amax_history", amax_history, t, amax_history.shape[-1])
     if not (scale.is_contiguous() and amax_history.is_contiguous()):
         raise ValueError("delayed.scale and delayed.amax_history must be contiguous")
-    state = _abi.DelayedScaling(scale.data_ptr(), amax_history.data_ptr(), amax_history.shape[-1], margin, most_recent)
-    codes, scales = _quantize(t, layout, _abi.QuantizeOptions(delayed=state)).parts
+    state = abi.DelayedScaling(scale.data_ptr(), amax_history.data_ptr(), amax_history.shape[-1], margin, most_recent)
+    codes, scales = _quantize(t, layout, abi.QuantizeOptions(delayed=state)).parts
     torch.autograd.graph.increment_version((scale, amax_history))
     return codes, scales
 
@@ -96,7 +106,7 @@ def unpack(parts: list[Tensor], shape: list[int], layout: str) -> list[Tensor]:
 def convert(function: str, source: Operand, target: Operand) -> list[Tensor]:
     device = source.parts[0].device
     tensors = c_tensor("the tensor", source, device), c_tensor("out", target, device)
-    _abi.check(getattr(_abi.library, function)(ordinal(device), *tensors, context(device)))
+    abi.check(getattr(abi.library, function)(ordinal(device), *tensors, context(device)))
     return target.parts
 
 
@@ -108,5 +118,5 @@ def _check_per_matrix(name: str, values: Tensor, t: Tensor, each: int = 1) -> No
         raise ValueError(f"{name} has {values.numel()} elements; a tensor of shape {list(t.shape)} needs {count}")
 
 
-def _quantize(t: Tensor, layout: str, options: _abi.QuantizeOptions) -> Operand:
+def _quantize(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Operand:
     return Operand(quantizer_for(t, layout, options).run(t.data_ptr(), options), list(t.shape), layout)

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from matmill import _abi
 from matmill._arguments import check_devices, check_shape, check_tensor
+from matmill._native import abi
 
 TYPE_NAMES = {
     torch.float32: "f32",
@@ -35,7 +35,7 @@ _SCALE_BLOCKS = {
 }
 _MOST_PLANS = 16384
 _T = TypeVar("_T")
-_TYPE_CODES = {name: code for code, name in enumerate(_abi.TYPES)}
+_TYPE_CODES = {name: code for code, name in enumerate(abi.TYPES)}
 
 
 class Part(NamedTuple):
@@ -153,13 +153,13 @@ def check_parts(name: str, parts: list[Tensor], expected: list[Part]) -> None:
         check_devices(parts[0].device, **{label: parts[index]})
 
 
-def c_view(tensor: Tensor, strides: Sequence[int] | None = None, type: str = "") -> _abi.View:
+def c_view(tensor: Tensor, strides: Sequence[int] | None = None, type: str = "") -> abi.View:
     """Missing strides are the leading ones."""
     padded = (0, 0, 0, *(tensor.stride() if strides is None else strides))
-    return _abi.View(tensor.data_ptr(), _TYPE_CODES[type or TYPE_NAMES[tensor.dtype]], 0, *padded[-3:])
+    return abi.View(tensor.data_ptr(), _TYPE_CODES[type or TYPE_NAMES[tensor.dtype]], 0, *padded[-3:])
 
 
-def c_tensor(name: str, operand: Operand, device: torch.device) -> _abi.Tensor:
+def c_tensor(name: str, operand: Operand, device: torch.device) -> abi.Tensor:
     """Checks the parts first, since the library cannot know how much memory lies behind a pointer."""
     if len(operand.shape) not in (2, 3):
         raise ValueError(f"{name} has shape {operand.shape}; it must have two or three dimensions")
@@ -168,7 +168,7 @@ def c_tensor(name: str, operand: Operand, device: torch.device) -> _abi.Tensor:
     if operand.layout == PLAIN:
         check_tensor(name, first)
         check_shape(name, first, operand.shape)
-        return _abi.Tensor(0, 0, *(1, *operand.shape)[-3:], c_view(first))
+        return abi.Tensor(0, 0, *(1, *operand.shape)[-3:], c_view(first))
 
     layout = cached_layout(operand.layout)
     check_parts(name, operand.parts, layout.parts(operand.shape))
@@ -195,12 +195,12 @@ def _count(size: int, block: int) -> int:
     return (size + block - 1) // block if block else 1
 
 
-def _without_memory(layout: Layout, shape: Sequence[int]) -> _abi.Tensor:
-    views = (_abi.View(None, _TYPE_CODES[type], 0, 0, 0, 1) for type in layout.view_types())
-    head = (_abi.ENCODINGS.index(layout.format), layout.group_size, *(1, *map(int, shape))[-3:])
-    return _abi.Tensor(*head, *views, float(layout.divisor), layout.asymmetric, layout.packed)
+def _without_memory(layout: Layout, shape: Sequence[int]) -> abi.Tensor:
+    views = (abi.View(None, _TYPE_CODES[type], 0, 0, 0, 1) for type in layout.view_types())
+    head = (abi.ENCODINGS.index(layout.format), layout.group_size, *(1, *map(int, shape))[-3:])
+    return abi.Tensor(*head, *views, float(layout.divisor), layout.asymmetric, layout.packed)
 
 
 def _packed_bytes(layout: Layout, shape: Sequence[int]) -> int:
     """With nvfp4, this includes a few spare bytes in which C callers keep the tensor scale."""
-    return _abi.size_from("matmill_storage_bytes", _without_memory(layout, shape))
+    return abi.size_from("matmill_storage_bytes", _without_memory(layout, shape))

@@ -1,0 +1,1 @@
+"""The library as Python calls it: its ABI, the layouts of matrices, and checked calls."""

@@ -1,0 +1,5 @@
+"""Layers that can train in FP8."""
+
+from matmill.nn.linear import Linear
+
+__all__ = ["Linear"]
