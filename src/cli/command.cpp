@@ -50,8 +50,8 @@ void add_selection(CLI::App& app, Selection& selection) {
   add_number(app, "--tp", selection.tp, 1, 1 << 16, "Of --model: GPUs that share each layer (default 1)");
   add_number(app, "--ep", selection.ep, 1, 1 << 16, "Of --model: GPUs that share the experts (default 1)");
   add_list(app, "--tokens", selection.tokens, "M,..", "Of --model: tokens per step (default 1,16,256)");
-  add_list(app, "--format,--dtype", selection.formats, "NAME,..", join(format_names()) + ", or all");
-  add_list(app, "--backend", selection.backends, "NAME,..", "hopper, cublaslt, generic or cpu");
+  add_list(app, "--format,--dtype", selection.formats, "NAME,..", join(names_of<Format>()) + ", or all");
+  add_list(app, "--backend", selection.backends, "NAME,..", join(names_of(Backend::hopper)));
   app.add_option("--config", selection.config, "Only candidates whose config contains this")->type_name("TEXT");
   app.add_option("--device", selection.device, "By default the first GPU, or else the CPU")->type_name("cpu|cuda:N");
   add_number(app, "--seed", selection.seed, 0, kMost, "Of inputs, routing, random cases and broad shapes (default 0)");

@@ -58,7 +58,7 @@ Exit run_info(Console& console) {
   show("cuBLASLt", cublaslt_fact());
   show("NVML", nvml_fact());
   show("back ends", backends_fact());
-  show("formats", join(format_names()));
+  show("formats", join(names_of<Format>()));
   show("kernel cache", folder_fact(kernel_cache_folder()));
   show("shipped kernels", folder_fact(shipped_kernel_folder()));
   return Exit::fine;

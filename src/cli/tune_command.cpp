@@ -8,11 +8,11 @@
 
 #include "cli/command.hpp"
 #include "cli/interrupt.hpp"
-#include "cli/problem_file.hpp"
-#include "cli/tune_plan.hpp"
 #include "core/text.hpp"
 #include "measure/cases/cost.hpp"
 #include "measure/cases/routing.hpp"
+#include "measure/tune/jobs.hpp"
+#include "measure/tune/problem_file.hpp"
 #include "measure/tune/tuner.hpp"
 #include "runtime/kernel_cache.hpp"
 
@@ -20,13 +20,16 @@ namespace matmill::cli {
 namespace {
 
 using measure::Case;
+using measure::Job;
+using measure::Popularity;
+using measure::Rank;
 
 void ignore(const std::string& /*warning*/) {}
 
 /// Reports the lines that it cannot use, and throws if that is all of them.
 std::vector<Case> read_problems(const std::string& path, const Popularity& popularity, Console& console) {
   const std::string contents = tuning::read_text(path);
-  ProblemFile file = parse_problem_file(contents, popularity);
+  measure::ProblemFile file = measure::parse_problem_file(contents, popularity);
   require(!file.problems.empty() || contents.find('\0') == std::string::npos, "{} is not UTF-8 text", path);
   constexpr std::size_t kMostShown = 20;
   for (const auto& [number, reason] : std::span(file.bad_lines).first(std::min(file.bad_lines.size(), kMostShown))) {
@@ -61,7 +64,7 @@ std::vector<Case> wanted_problems(const TuneOptions& options, Device device, con
   std::erase_if(cases, [](const Case& spec) { return spec.task == measure::Task::quantize; });
   for (Case& spec : cases) {
     // The suite routes its layers evenly, as no real model does.
-    if (spec.task == measure::Task::layer) spec = case_of(signature_of(spec), popularity);
+    if (spec.task == measure::Task::layer) spec = measure::case_of(signature_of(spec), popularity);
   }
   const std::vector<Format> formats = selected_formats(selection);
   for (const std::string& path : options.files) {

@@ -13,6 +13,7 @@
 
 #include "core/file.hpp"
 #include "core/json.hpp"
+#include "core/parse.hpp"
 #include "core/text.hpp"
 #include "core/text_file.hpp"
 #include "matmill/describe.hpp"
@@ -27,14 +28,6 @@ constexpr const char* kProblemTag = "matmill_problem";
 constexpr int64_t kLargestCount = int64_t{1} << 60;
 
 int64_t count_at(const Json& line, const char* key) { return line[key].integer(1, kLargestCount); }
-
-Backend backend_at(const Json& line) {
-  const std::string word = line["backend"].name_or("");
-  for (const Backend backend : {Backend::hopper, Backend::cublaslt, Backend::generic, Backend::cpu}) {
-    if (name(backend) == word) return backend;
-  }
-  fail(ErrorCode::invalid_argument, "there is no back end \"{}\"", word.substr(0, 24));
-}
 
 /// Damaged words would match no problem, and so would never be reported.
 std::string words_at(const Json& line) {
@@ -68,8 +61,9 @@ void parse_line(std::string_view source, Contents& contents) {
                       line["cublaslt"].string_or("")};
   const Json beats_default = line["beats_default"];
   beats_default.expect(!beats_default.is_null(), "it must be true or false");
-  contents.entries.push_back({problem, origin, backend_at(line), line["config"].string(), beats_default.flag_or(false),
-                              line["default_us"].number(), line["tuned_us"].number(), line["partial"].flag_or(false)});
+  contents.entries.push_back({problem, origin, parse_backend(line["backend"].name_or("").substr(0, 24)),
+                              line["config"].string(), beats_default.flag_or(false), line["default_us"].number(),
+                              line["tuned_us"].number(), line["partial"].flag_or(false)});
 }
 
 std::string start_of_line(const char* tag, const Signature& problem) {

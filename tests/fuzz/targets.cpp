@@ -8,13 +8,13 @@
 #include "cli/command.hpp"
 #include "cli/model_plan.hpp"
 #include "cli/parse.hpp"
-#include "cli/problem_file.hpp"
-#include "cli/tune_plan.hpp"
 #include "core/file.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
 #include "measure/cases/routing.hpp"
 #include "measure/cases/routing_file.hpp"
+#include "measure/tune/jobs.hpp"
+#include "measure/tune/problem_file.hpp"
 #include "runtime/kernel_cache.hpp"
 #include "support/scratch_folder.hpp"
 #include "tuning/table.hpp"
@@ -64,8 +64,8 @@ std::string model_seed(const char* more) {
 }
 
 void read_problems(std::string_view input) {
-  const cli::ProblemFile file = cli::parse_problem_file(input, measure::recorded_rows);
-  for (const cli::Job& job : cli::plan_jobs(file.problems)) {
+  const measure::ProblemFile file = measure::parse_problem_file(input, measure::recorded_rows);
+  for (const measure::Job& job : measure::plan_jobs(file.problems)) {
     ensure(job.worth > 0 && !summary(job.spec).empty(), "a problem that was read can be planned");
   }
   require(file.bad_lines.empty(), "a line was skipped");
@@ -143,12 +143,12 @@ void read_value(std::string_view input) {
   const std::string_view word = input.substr(std::min<std::size_t>(1, input.size()));
   switch (input.empty() ? 0 : input[0]) {
     case 's': return ensure(std::ranges::min(cli::parse_shape(word, "MxNxK")) > 0, "sizes are positive");
-    case 'f': return ensure(name(cli::parse_format(word)) != "unknown", "a format has a name");
-    case 'b': return ensure(cli::parse_backend(word) != Backend::automatic, "a back end is named");
-    case 'g': return ensure(cli::parse_grouping(word) != Grouping::none, "a grouping is named");
+    case 'f': return ensure(name(parse_format(word)) != "unknown", "a format has a name");
+    case 'b': return ensure(parse_backend(word) != Backend::automatic, "a back end is named");
+    case 'g': return ensure(parse_grouping(word) != Grouping::none, "a grouping is named");
     case 'd': return ensure(cli::parse_device(word).index >= -1, "a device can exist");
     case 't': return ensure(cli::parse_seconds("--budget", word) > 0, "a time is positive");
-    default: return ensure(static_cast<int>(cli::parse_number("--n", word, 1, INT32_MAX, true)) > 0, "it is in range");
+    default: return ensure(static_cast<int>(parse_number("--n", word, 1, INT32_MAX, true)) > 0, "it is in range");
   }
 }
 

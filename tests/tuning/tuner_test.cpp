@@ -11,14 +11,14 @@
 #include <thread>
 
 #include "backends/cases.hpp"
-#include "cli/problem_file.hpp"
 #include "cli/table.hpp"
-#include "cli/tune_plan.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "measure/bench.hpp"
 #include "measure/cases/dice.hpp"
 #include "measure/cases/suites.hpp"
+#include "measure/tune/jobs.hpp"
+#include "measure/tune/problem_file.hpp"
 #include "support/command.hpp"
 #include "support/full_disk.hpp"
 #include "support/gpu.hpp"
@@ -28,6 +28,12 @@ namespace matmill::cli {
 namespace {
 
 using measure::Case;
+using measure::case_of;
+using measure::Job;
+using measure::parse_problem_file;
+using measure::plan_jobs;
+using measure::Popularity;
+using measure::ProblemFile;
 using measure::Runners;
 using testing::ElementsAre;
 using testing::HasSubstr;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "measure/verify/quantize_workload.hpp"
+#include "measure/cases/quantizers.hpp"
 
 namespace matmill::measure {
 namespace {

@@ -1,8 +1,8 @@
 // The list of all kinds, and the sample that memory checkers and long replays can afford.
 #include "measure/cases/hazards.hpp"
 
+#include "measure/cases/quantizers.hpp"
 #include "measure/cases/routing.hpp"
-#include "measure/verify/quantize_workload.hpp"
 
 namespace matmill::measure {
 namespace {

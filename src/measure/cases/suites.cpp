@@ -6,8 +6,8 @@
 
 #include "core/text.hpp"
 #include "measure/cases/dice.hpp"
+#include "measure/cases/quantizers.hpp"
 #include "measure/cases/routing.hpp"
-#include "measure/verify/quantize_workload.hpp"
 
 namespace matmill::measure {
 namespace {

@@ -1,43 +1,41 @@
-#include "cli/tune_plan.hpp"
+#include "measure/tune/jobs.hpp"
 
 #include <algorithm>
 #include <map>
 
-#include "cli/parse.hpp"
 #include "core/file.hpp"
+#include "core/parse.hpp"
 #include "measure/cases/cost.hpp"
 #include "measure/cases/routing.hpp"
 #include "measure/tune/tuner.hpp"
 
-namespace matmill::cli {
+namespace matmill::measure {
 namespace {
 
 /// A grouped product with the work of a layer whose picks fall evenly, since a layer may not be routed yet.
-measure::Case product_like(const measure::Case& layer) {
+Case product_like(const Case& layer) {
   const int64_t global_experts = std::max<int64_t>(std::ssize(layer.routing.expert_map), layer.experts);
   const auto picks = static_cast<int32_t>(layer.m * layer.routing.top_k * layer.experts / global_experts);
-  const auto rows = measure::rows_filling(picks, Grouping::offsets, std::vector<int32_t>(layer.experts, 1));
-  return measure::grouped_case(layer.format, Grouping::offsets, rows, layer.n / 2 * 3, layer.k);
+  const auto rows = rows_filling(picks, Grouping::offsets, std::vector<int32_t>(layer.experts, 1));
+  return grouped_case(layer.format, Grouping::offsets, rows, layer.n / 2 * 3, layer.k);
 }
 
 /// Only the order matters, so an H100's round figures serve for every card.
-double expected_us(const measure::Case& spec) {
-  if (spec.task == measure::Task::layer) return expected_us(product_like(spec));
+double expected_us(const Case& spec) {
+  if (spec.task == Task::layer) return expected_us(product_like(spec));
   constexpr double kLaunchUs = 2;
   constexpr double kBytesPerUs = 3e6;
-  const double flops_per_us = spec.format == Format::fp32 ? 5e7 : measure::multiplies_in_fp8(spec.format) ? 12e8 : 6e8;
+  const double flops_per_us = spec.format == Format::fp32 ? 5e7 : multiplies_in_fp8(spec.format) ? 12e8 : 6e8;
   return kLaunchUs + std::max(flops(spec) / flops_per_us, traffic_bytes(spec) / kBytesPerUs);
 }
 
-int variable(const char* name, int least, int most) {
-  return static_cast<int>(parse_number(name, environment(name), least, most, /*whole=*/true));
-}
+int variable(const char* name, int least, int most) { return parse_size(name, environment(name), least, most); }
 
 }  // namespace
 
-std::vector<Job> plan_jobs(const std::vector<measure::Case>& problems) {
+std::vector<Job> plan_jobs(const std::vector<Case>& problems) {
   std::vector<Job> singles;
-  for (const measure::Case& spec : problems) {
+  for (const Case& spec : problems) {
     singles.push_back({spec, signature_of(spec), static_cast<double>(spec.calls) * expected_us(spec)});
   }
   std::ranges::stable_sort(singles, std::greater{}, &Job::worth);
@@ -76,4 +74,4 @@ std::vector<Job> Rank::share_of(const std::vector<Job>& jobs) const {
   return share;
 }
 
-}  // namespace matmill::cli
+}  // namespace matmill::measure

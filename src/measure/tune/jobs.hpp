@@ -6,16 +6,16 @@
 #include "measure/cases/case.hpp"
 #include "tuning/signature.hpp"
 
-namespace matmill::cli {
+namespace matmill::measure {
 
 struct Job {
-  measure::Case spec;
+  Case spec;
   tuning::Signature signature;
   double worth = 0;  ///< roughly the microseconds that its bucket's calls take in all
 };
 
 /// One job for each bucket, at the m that takes the most time; the worthiest first. The same on every rank.
-std::vector<Job> plan_jobs(const std::vector<measure::Case>& problems);
+std::vector<Job> plan_jobs(const std::vector<Case>& problems);
 
 struct Rank {
   int index = 0;
@@ -28,4 +28,4 @@ struct Rank {
   [[nodiscard]] std::vector<Job> share_of(const std::vector<Job>& jobs) const;
 };
 
-}  // namespace matmill::cli
+}  // namespace matmill::measure
