@@ -76,7 +76,8 @@ typedef struct matmill_tensor {
   float tensor_divisor; /* 0 reads as 1 */
   int32_t asymmetric;
   int32_t packed;
-  int32_t reserved[13];
+  int32_t tensor_scale_per_row;
+  int32_t reserved[12];
 } matmill_tensor;
 
 typedef struct matmill_storage {
@@ -128,7 +129,23 @@ typedef struct matmill_options {
 } matmill_options;
 
 typedef int32_t matmill_activation;
-enum { MATMILL_ACTIVATION_NONE, MATMILL_ACTIVATION_GELU, MATMILL_ACTIVATION_GELU_TANH, MATMILL_ACTIVATION_SWIGLU };
+enum {
+  MATMILL_ACTIVATION_NONE,
+  MATMILL_ACTIVATION_GELU,
+  MATMILL_ACTIVATION_GELU_TANH,
+  MATMILL_ACTIVATION_SWIGLU,
+  MATMILL_ACTIVATION_SILU,
+  MATMILL_ACTIVATION_RELU2,
+  MATMILL_ACTIVATION_GEGLU,
+  MATMILL_ACTIVATION_GEGLU_TANH,
+  MATMILL_ACTIVATION_REGLU2
+};
+
+typedef struct matmill_swiglu_parameters {
+  float slope; /* 0 reads as 1 */
+  float limit; /* 0 for none */
+  float up_offset;
+} matmill_swiglu_parameters;
 
 /* out[b, m, n] = activation(x[b, m, k] * w[b, n, k]^T + bias[b, n]) */
 typedef struct matmill_problem {
@@ -140,7 +157,10 @@ typedef struct matmill_problem {
   matmill_options options;
   matmill_activation activation;
   int32_t accumulate; /* add what out held */
-  int64_t reserved[15];
+  matmill_swiglu_parameters swiglu;
+  matmill_encoding quantize_x; /* the encoding that the call gives a plain x */
+  const float* x_amax;         /* its static scale, or null */
+  int64_t reserved[12];
 } matmill_problem;
 
 typedef struct matmill_moe_problem {
@@ -152,7 +172,13 @@ typedef struct matmill_moe_problem {
   int32_t global_experts;
   int32_t weight_only; /* the opposite of MoeProblem::quantize_activations */
   matmill_options options;
-  int64_t reserved[16];
+  matmill_activation activation; /* 0 reads as MATMILL_ACTIVATION_SWIGLU */
+  matmill_swiglu_parameters swiglu;
+  matmill_view gate_up_bias, down_bias;
+  const float* activation_amax;
+  const int32_t *gate_up_order, *down_order;
+  int32_t weights_on_input;
+  int32_t reserved[1];
 } matmill_moe_problem;
 
 typedef struct matmill_context {
@@ -192,12 +218,27 @@ typedef struct matmill_call {
   const int32_t* group_index;
   matmill_context context;
   void* out_scales; /* of an fp8-group out */
-  int64_t reserved[3];
+  const float* x_amax;
+  int64_t reserved[2];
 } matmill_call;
 
 /* matmill_matmul() with the call's pointers in place of the problem's: a binding can fill in one problem per shape,
  * and share it between threads. */
 matmill_status matmill_matmul_at(const matmill_problem* problem, const matmill_call* call);
+
+/* The same for a layer. */
+typedef struct matmill_moe_call {
+  matmill_addresses w_gate_up, w_down;
+  void *x, *out, *topk_ids, *topk_weights;
+  const int32_t* expert_map;
+  void *gate_up_bias, *down_bias;
+  const float* activation_amax;
+  const int32_t *gate_up_order, *down_order;
+  matmill_context context;
+  int64_t reserved[4];
+} matmill_moe_call;
+
+matmill_status matmill_moe_at(const matmill_moe_problem* problem, const matmill_moe_call* call);
 
 typedef struct matmill_workspace matmill_workspace;
 

@@ -75,6 +75,16 @@ struct Groups {
 struct Epilogue {
   Activation activation = Activation::none;
   bool accumulate = false;  ///< add what out held to the activation's result; out must be plain
+  SwigluParameters swiglu{};
+};
+
+/// Has a product quantize its plain x first, with the bits that quantize() gives by default; FP8 is e4m3. Rows that
+/// belong to no expert enter no scale.
+struct InputQuantization {
+  Encoding encoding = Encoding::plain;  ///< one that pairs with w's; plain leaves x as it is
+  /// A static scale for fp8_tensor, nvfp4 or fp8_row: [x.batches] on the problem's device, as QuantizeOptions::amax.
+  /// With fp8_row all rows then share fp8_tensor's scale. Null: the scales are measured.
+  const float* amax = nullptr;
 };
 
 /// out[b, m, n] = activation(x[b, m, k] * w[b, n, k]^T + bias[b, n]), accumulated in float32.
@@ -88,15 +98,16 @@ struct Problem {
   Groups groups;
   Options options;
   Epilogue epilogue{};
+  InputQuantization quantize_x{};
 };
 
-/// A mixture-of-experts layer: out[t] = sum over j of topk_weights[t, j] * down(silu(gate(x[t])) * up(x[t])),
+/// A mixture-of-experts layer: out[t] = sum over j of topk_weights[t, j] * down(activation(gate_up(x[t]))),
 /// with the weights of expert topk_ids[t, j]. Ids may repeat; one that is negative or names no local expert is skipped.
 struct MoeProblem {
   Device device;
   Tensor x;          ///< [tokens, hidden], f16 or bf16
-  Tensor w_gate_up;  ///< [experts, 2 * intermediate, hidden], gate first
-  Tensor w_down;     ///< [experts, hidden, intermediate], encoded like w_gate_up
+  Tensor w_gate_up;  ///< [experts, 2 * intermediate, hidden], gate first; without a gate, half the rows
+  Tensor w_down;     ///< [experts, hidden, intermediate], with w_gate_up's encoding and type of values
   Tensor out;        ///< [tokens, hidden], plain
   std::int32_t top_k = 0;
   View topk_ids;                             ///< [tokens, top_k], i32 or i64
@@ -106,6 +117,18 @@ struct MoeProblem {
   /// With FP8 weights, quantize x and the intermediate to match them; otherwise the products are weight-only.
   bool quantize_activations = true;
   Options options;
+  Activation activation = Activation::swiglu;  ///< any but none
+  SwigluParameters swiglu{};
+  View gate_up_bias{};  ///< optional, like Problem::bias: col_stride steps over rows of w, batch_stride over experts
+  View down_bias{};     ///< optional; added before topk_weights multiply
+  /// topk_weights multiply each expert's copy of x, which is rounded to x's type, and not its output.
+  bool weights_on_input = false;
+  /// Optional static scales for fp8-tensor and fp8-row: the amax of the first product's input, then of the second's.
+  const float* activation_amax = nullptr;
+  /// Optional, for weights in act-order: column c of expert e multiplies column order[e, c] of its input. Dense
+  /// [experts, hidden] and [experts, intermediate]; entries are clamped to the row.
+  const std::int32_t* gate_up_order = nullptr;
+  const std::int32_t* down_order = nullptr;
 };
 
 /// What one call may use. The CPU ignores both parts.

@@ -1,6 +1,6 @@
 // Quantizing, decoding and packing. The CPU and every GPU give the same bits. Like the products, these calls are
 // thread-safe, asynchronous on the context's stream, can be captured in a CUDA graph, and throw matmill::Error.
-// A call's source and target must not overlap.
+// A target that overlaps its source is refused.
 #pragma once
 
 #include <cstddef>

@@ -20,12 +20,26 @@ enum class Encoding : std::int32_t {
   mxfp4,       ///< e2m1 * e8m0 scale [rows, ceil(cols / 32)]
 };
 
-/// What a product applies to its float32 sums, after the bias.
+/// What a product applies to its float32 sums, after the bias. A gated one is function(gate) * up: w has the gate's
+/// rows and then as many more, and out has half as many columns.
 enum class Activation : std::int32_t {
   none,
-  gelu,       ///< x * Phi(x), with the normal distribution function
-  gelu_tanh,  ///< GELU's approximation by tanh
-  swiglu,     ///< silu(gate) * up: w has the gate's rows and then as many more, and out has half as many columns
+  gelu,        ///< x * Phi(x), with the normal distribution function
+  gelu_tanh,   ///< GELU's approximation by tanh
+  swiglu,      ///< gated silu
+  silu,        ///< x * sigmoid(x)
+  relu2,       ///< max(x, 0)^2
+  geglu,       ///< gated gelu
+  geglu_tanh,  ///< gated gelu_tanh
+  reglu2,      ///< gated relu2
+};
+
+/// Makes swiglu g * sigmoid(slope * g) * (u + up_offset), where g = min(gate, limit) and u = clamp(up, -limit, limit).
+/// gpt-oss has {1.702, 7, 1}. Other activations take only the defaults.
+struct SwigluParameters {
+  float slope = 1;
+  float limit = 0;  ///< 0 for none
+  float up_offset = 0;
 };
 
 /// Element (b, r, c) lies `b * batch_stride + r * row_stride + c * col_stride` elements after `data`.
@@ -47,13 +61,15 @@ struct Tensor {
   View values;
   View scales;
   View zero_points;             ///< asymmetric int4: u8, 0 to 15, shaped like the scales
-  View tensor_scale;            ///< nvfp4: one f32 per batch
+  View tensor_scale;            ///< nvfp4: one f32 per batch, or per row
   float tensor_divisor = 1;     ///< nvfp4
   std::int32_t group_size = 0;  ///< int4: 32, 64, 128, or 0 for a whole row
   bool asymmetric = false;      ///< int4: read zero_points; otherwise the zero point is 8
   /// A 4-bit weight in the layout that pack() writes. values.data holds codes, scales and zero points together;
   /// of the three views only the types still count.
   bool packed = false;
+  /// nvfp4: tensor_scale is [batches, rows, 1], so that rows joined from several weights each keep their own.
+  bool tensor_scale_per_row = false;
 };
 
 }  // namespace matmill

@@ -127,6 +127,13 @@ matmill_status matmill_moe(const matmill_moe_problem* problem, const matmill_con
   return guarded([&] { moe(required(problem, "problem"), or_default(context)); });
 }
 
+matmill_status matmill_moe_at(const matmill_moe_problem* problem, const matmill_moe_call* call) {
+  return guarded([&] {
+    const MoeProblem placed = from_c(not_null(problem, "problem"), not_null(call, "call"));
+    moe(placed, from_c(call->context));
+  });
+}
+
 matmill_status matmill_moe_explain(const matmill_moe_problem* problem, matmill_explanation* result) {
   return guarded([&] { not_null(result, "result") = explain_in_c(required(problem, "problem")); });
 }

@@ -13,7 +13,7 @@ constexpr bool same(Enum value, int constant) {
 // The enumerations are converted by cast, so they must keep the same order.
 static_assert(same(DType::i64, MATMILL_I64) && same(Encoding::mxfp4, MATMILL_ENCODING_MXFP4));
 static_assert(same(Backend::cpu, MATMILL_BACKEND_CPU) && same(Grouping::masked, MATMILL_GROUPING_MASKED));
-static_assert(same(Activation::swiglu, MATMILL_ACTIVATION_SWIGLU));
+static_assert(same(Activation::reglu2, MATMILL_ACTIVATION_REGLU2));
 static_assert(same(ScaleRule::deepgemm_2025, MATMILL_SCALE_DEEPGEMM_2025));
 static_assert(same(Rounding::stochastic_unbiased, MATMILL_ROUND_STOCHASTIC_UNBIASED));
 static_assert(same(ErrorCode::internal, MATMILL_INTERNAL) && Device::cpu().index == MATMILL_CPU);
@@ -22,6 +22,7 @@ static_assert(same(ErrorCode::internal, MATMILL_INTERNAL) && Device::cpu().index
 static_assert(sizeof(matmill_view) == 40 && sizeof(matmill_tensor) == 256 && sizeof(matmill_storage) == 48);
 static_assert(sizeof(matmill_problem) == 1016 && sizeof(matmill_moe_problem) == 1320 && sizeof(matmill_call) == 152);
 static_assert(sizeof(matmill_explanation) == 56 && sizeof(matmill_quantize_options) == 128);
+static_assert(sizeof(matmill_moe_call) == 208);
 
 template <class C>
 void require_unreserved(const C& value, const char* type) {
@@ -55,6 +56,10 @@ DelayedScaling from_c(const matmill_delayed_scaling& delayed) {
   return {delayed.scale, delayed.amax_history, delayed.history_length, delayed.margin, delayed.most_recent != 0};
 }
 
+SwigluParameters from_c(const matmill_swiglu_parameters& swiglu) {
+  return {swiglu.slope == 0 ? 1 : swiglu.slope, swiglu.limit, swiglu.up_offset};
+}
+
 void point_at(Tensor& tensor, const matmill_addresses& addresses) {
   tensor.values.data = addresses.values;
   tensor.scales.data = addresses.scales;
@@ -77,7 +82,8 @@ Tensor from_c(const matmill_tensor& tensor) {
           .tensor_divisor = tensor.tensor_divisor == 0 ? 1 : tensor.tensor_divisor,
           .group_size = tensor.group_size,
           .asymmetric = tensor.asymmetric != 0,
-          .packed = tensor.packed != 0};
+          .packed = tensor.packed != 0,
+          .tensor_scale_per_row = tensor.tensor_scale_per_row != 0};
 }
 
 matmill_tensor to_c(const Tensor& tensor) {
@@ -93,6 +99,7 @@ matmill_tensor to_c(const Tensor& tensor) {
           .tensor_divisor = tensor.tensor_divisor,
           .asymmetric = tensor.asymmetric ? 1 : 0,
           .packed = tensor.packed ? 1 : 0,
+          .tensor_scale_per_row = tensor.tensor_scale_per_row ? 1 : 0,
           .reserved = {}};
 }
 
@@ -111,7 +118,8 @@ Problem from_c(const matmill_problem& problem) {
           .bias = from_c(problem.bias),
           .groups = {static_cast<Grouping>(problem.grouping), problem.group_index},
           .options = from_c(problem.options),
-          .epilogue = {static_cast<Activation>(problem.activation), problem.accumulate != 0}};
+          .epilogue = {static_cast<Activation>(problem.activation), problem.accumulate != 0, from_c(problem.swiglu)},
+          .quantize_x = {static_cast<Encoding>(problem.quantize_x), problem.x_amax}};
 }
 
 Problem from_c(const matmill_problem& problem, const matmill_call& call) {
@@ -123,6 +131,7 @@ Problem from_c(const matmill_problem& problem, const matmill_call& call) {
   result.out.scales.data = call.out_scales;
   result.bias.data = call.bias;
   result.groups.index = call.group_index;
+  result.quantize_x.amax = call.x_amax;
   return result;
 }
 
@@ -139,7 +148,33 @@ MoeProblem from_c(const matmill_moe_problem& problem) {
           .expert_map = problem.expert_map,
           .global_experts = problem.global_experts,
           .quantize_activations = problem.weight_only == 0,
-          .options = from_c(problem.options)};
+          .options = from_c(problem.options),
+          .activation = problem.activation == 0 ? Activation::swiglu : static_cast<Activation>(problem.activation),
+          .swiglu = from_c(problem.swiglu),
+          .gate_up_bias = from_c(problem.gate_up_bias),
+          .down_bias = from_c(problem.down_bias),
+          .weights_on_input = problem.weights_on_input != 0,
+          .activation_amax = problem.activation_amax,
+          .gate_up_order = problem.gate_up_order,
+          .down_order = problem.down_order};
+}
+
+MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& call) {
+  require_unreserved(call, "matmill_moe_call");
+  MoeProblem result = from_c(problem);
+  point_at(result.w_gate_up, call.w_gate_up);
+  point_at(result.w_down, call.w_down);
+  result.x.values.data = call.x;
+  result.out.values.data = call.out;
+  result.topk_ids.data = call.topk_ids;
+  result.topk_weights.data = call.topk_weights;
+  result.expert_map = call.expert_map;
+  result.gate_up_bias.data = call.gate_up_bias;
+  result.down_bias.data = call.down_bias;
+  result.activation_amax = call.activation_amax;
+  result.gate_up_order = call.gate_up_order;
+  result.down_order = call.down_order;
+  return result;
 }
 
 Context from_c(const matmill_context& context) {

@@ -13,6 +13,7 @@ Storage from_c(const matmill_storage& storage);
 Problem from_c(const matmill_problem& problem);
 Problem from_c(const matmill_problem& problem, const matmill_call& call);
 MoeProblem from_c(const matmill_moe_problem& problem);
+MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& call);
 Context from_c(const matmill_context& context);
 QuantizeOptions from_c(const matmill_quantize_options& options);
 

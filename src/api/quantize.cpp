@@ -1,6 +1,7 @@
 // Checks the arguments of the conversions and hands them to quantize/.
 #include "matmill/quantize.hpp"
 
+#include "core/overlap.hpp"
 #include "core/parts.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
@@ -99,6 +100,8 @@ void validate_quantize(const Tensor& source, const Tensor& target, const Quantiz
   validate_target(oriented_source(source, options), target);
   validate_options(target, options);
   require(!target.packed, "the target is packed; quantize into the canonical layout, then call pack");
+  require(!target.tensor_scale_per_row,
+          "the target has a tensor scale for each row; quantize the parts one by one, then join them");
   require(target.encoding != Encoding::nvfp4 || target.tensor_divisor == divisor_for(options),
           "the target has tensor divisor {}, but these options need {}; describe_quantized() sets it",
           target.tensor_divisor, divisor_for(options));
@@ -116,7 +119,7 @@ bool has_work(const Tensor& source, const Tensor& target) {
 void clear_outer_scales(Device device, const Tensor& target, void* stream) {
   const View& view = target.encoding == Encoding::nvfp4 ? target.tensor_scale : target.scales;
   if (!has_outer_scale(target.encoding) || view.data == nullptr) return;
-  const int64_t rows = target.encoding == Encoding::fp8_row ? target.rows : 1;
+  const int64_t rows = outer_scale_rows(target);
   if (target.batches == 0 || rows == 0) return;
   const DeviceScope scope(device);
   quantizing::clear(device, view, target.batches, rows, stream);
@@ -146,9 +149,10 @@ void relayout(Device device, const Tensor& source, const Tensor& target, const C
   require(source.encoding != Encoding::nvfp4 || source.tensor_divisor == target.tensor_divisor,
           "the source has tensor divisor {} and the target {}; set the target's to the source's", source.tensor_divisor,
           target.tensor_divisor);
+  require(source.tensor_scale_per_row == target.tensor_scale_per_row,
+          "only one of the source and the target has a tensor scale for each row; they must agree");
   if (!has_work(source, target)) return clear_outer_scales(device, target, context.stream);
-  require(source.packed == target.packed || source.values.data != target.values.data,
-          "the source and the target are both at {}; changing the layout needs separate memory", target.values.data);
+  Output(target, kTarget).require_apart_or_same(source, kSource);
   const DeviceScope scope(device);
   quantizing::relayout(device, source, target, context.stream);
 }
@@ -166,6 +170,9 @@ bool has_scales(const Tensor& tensor, std::string_view role, const void* swizzle
   require((tensor.packed ? tensor.values : tensor.scales).data != nullptr, "{} has a null pointer for its scales",
           role);
   require(swizzled != nullptr, "the swizzled scales are null; they need {} bytes", swizzled_scale_bytes(tensor));
+  Output(tensor, role)
+      .require_apart(static_cast<const std::byte*>(swizzled), static_cast<int64_t>(swizzled_scale_bytes(tensor)),
+                     "the swizzled scales");
   return true;
 }
 
@@ -189,6 +196,12 @@ void quantize(Device device, const Tensor& source, const Tensor& target, const Q
               const Context& context) {
   validate_quantize(source, target, options);
   if (!has_work(source, target)) return clear_outer_scales(device, target, context.stream);
+  const Output written(target, kTarget);
+  written.require_apart(source, kSource);
+  written.require_apart(options.amax, source.batches, "the given amax");
+  written.require_apart(options.delayed.scale, source.batches, "the delayed scale");
+  written.require_apart(options.delayed.amax_history, source.batches * options.delayed.history_length,
+                        "the amax history");
   const Context aligned = with_aligned_workspace(context, quantizing::quantize_workspace_bytes(device, target, options),
                                                  "quantize_workspace_bytes()");
   const DeviceScope scope(device);
@@ -200,6 +213,7 @@ void dequantize(Device device, const Tensor& source, const Tensor& target, const
   validate_plain(target, kTarget, "to change encodings, dequantize and then quantize");
   validate_target(source, target);
   if (!has_work(source, target)) return;
+  Output(target, kTarget).require_apart(source, kSource);
   const DeviceScope scope(device);
   quantizing::dequantize(device, source, target, quantizing::Scales::all, context.stream);
 }
@@ -208,6 +222,8 @@ Tensor describe_unpacked(const Tensor& weight) {
   validate(weight, "the weight");
   Tensor canonical = describe(storage_of(weight), weight.batches, weight.rows, weight.cols);
   canonical.tensor_divisor = weight.tensor_divisor;
+  canonical.tensor_scale_per_row = weight.tensor_scale_per_row;
+  if (weight.tensor_scale_per_row) canonical.tensor_scale.batch_stride = weight.rows;
   return canonical;
 }
 

@@ -45,7 +45,8 @@ std::string_view name(Grouping grouping) {
 }
 
 std::string_view name(Activation activation) {
-  static constexpr auto kNames = std::to_array<std::string_view>({"none", "gelu", "gelu-tanh", "swiglu"});
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"none", "gelu", "gelu-tanh", "swiglu", "silu", "relu2", "geglu", "geglu-tanh", "reglu2"});
   return pick(kNames, activation);
 }
 

@@ -28,7 +28,9 @@ void for_each_part(T& tensor, Visit visit) {
     visit(tensor.scales, scales, "scales");
     if (tensor.encoding == Encoding::int4 && tensor.asymmetric) visit(tensor.zero_points, scales, "zero points");
   }
-  if (tensor.encoding == Encoding::nvfp4) visit(tensor.tensor_scale, Extents{tensor.batches, 1, 1}, "tensor scale");
+  if (tensor.encoding == Encoding::nvfp4) {
+    visit(tensor.tensor_scale, Extents{tensor.batches, outer_scale_rows(tensor), 1}, "tensor scale");
+  }
 }
 
 /// Names a view in an error: "x" and "scales", say.

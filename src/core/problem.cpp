@@ -1,10 +1,13 @@
 #include "core/problem.hpp"
 
+#include <cmath>
 #include <limits>
 #include <optional>
 
+#include "core/overlap.hpp"
 #include "core/parts.hpp"
 #include "core/text.hpp"
+#include "kernels/activations.cuh"
 
 namespace matmill {
 namespace {
@@ -15,6 +18,8 @@ constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 struct Kind {
   Encoding encoding;
   DType type;
+
+  friend bool operator==(Kind, Kind) = default;
 };
 
 Kind kind_of(const Tensor& tensor) { return {tensor.encoding, tensor.values.type}; }
@@ -73,13 +78,27 @@ void validate_output(const Tensor& out) {
   validate_writable(out, "out");
 }
 
+void validate_activation(Activation activation, const SwigluParameters& swiglu, const Tensor& w,
+                         std::string_view role) {
+  require(is_between(activation, Activation::none, Activation::reglu2), "the activation is {}, which names none",
+          static_cast<int>(activation));
+  require(!kernels::is_gated(activation) || w.rows % 2 == 0,
+          "{} has {} rows; {} needs the gate's rows and then as many more", role, w.rows, name(activation));
+  const auto [slope, limit, up_offset] = swiglu;
+  require(activation == Activation::swiglu || !kernels::departs_from_default(swiglu),
+          "the activation is {}; only swiglu takes a slope ({}), a limit ({}) or an offset ({})", name(activation),
+          slope, limit, up_offset);
+  require(
+      std::isfinite(slope) && slope > 0 && limit >= 0 && std::isfinite(up_offset),
+      "swiglu has slope {}, limit {} and offset {}; the slope must be positive and finite, the limit positive (0 for "
+      "none) and the offset finite",
+      slope, limit, up_offset);
+}
+
 void validate_epilogue(const Problem& problem) {
   const Tensor& out = problem.out;
   const Epilogue& epilogue = problem.epilogue;
-  require(is_between(epilogue.activation, Activation::none, Activation::swiglu),
-          "the activation is {}, which names none", static_cast<int>(epilogue.activation));
-  require(epilogue.activation != Activation::swiglu || problem.w.rows % 2 == 0,
-          "w has {} rows; swiglu needs the gate's rows and then as many more", problem.w.rows);
+  validate_activation(epilogue.activation, epilogue.swiglu, problem.w, "w");
   if (out.encoding == Encoding::plain) return;
   require(out.encoding == Encoding::fp8_group && out.values.type == DType::e4m3,
           "out is {} of {}; it must be f32, f16, bf16 or fp8-group of e4m3, so quantize it afterwards",
@@ -90,6 +109,31 @@ void validate_epilogue(const Problem& problem) {
 void validate_index(const void* index, std::string_view role) {
   require(is_aligned(index, sizeof(int32_t)), "{} is at address {}; i32 elements need a multiple of 4 bytes", role,
           index);
+}
+
+/// For an input that the call quantizes to `encoding`, which may be plain.
+void validate_scaling(Encoding encoding, const float* amax, std::string_view amax_role, const Options& options) {
+  const bool scales_whole = encoding == Encoding::fp8_tensor || encoding == Encoding::nvfp4;
+  require(amax == nullptr || scales_whole || encoding == Encoding::fp8_row,
+          "{} is given, but the input is multiplied as {}; a static scale needs fp8-tensor, fp8-row or nvfp4",
+          amax_role, name(encoding));
+  require(is_aligned(amax, sizeof(float)), "{} is at address {}; f32 elements need a multiple of 4 bytes", amax_role,
+          static_cast<const void*>(amax));
+  if (options.batch_invariant && scales_whole && amax == nullptr) {
+    fail(ErrorCode::unsupported,
+         "batch_invariant cannot hold when the input is quantized to {}, whose scale comes from all its rows; give a "
+         "static amax, or use a format with a scale for each row or block",
+         name(encoding));
+  }
+}
+
+void validate_quantization(const Problem& problem) {
+  const auto [encoding, amax] = problem.quantize_x;
+  require(name(encoding) != "unknown", "quantize_x has encoding {}, which names none", static_cast<int>(encoding));
+  require(!quantizes_x(problem) || problem.x.encoding == Encoding::plain,
+          "x is {} already; quantize_x takes an x in f32, f16 or bf16", name(problem.x.encoding));
+  validate_scaling(encoding, amax, "quantize_x.amax", problem.options);
+  if (quantizes_x(problem)) fail(ErrorCode::unsupported, "quantize_x is not served yet");
 }
 
 void validate_batches(const Problem& problem) {
@@ -118,17 +162,22 @@ void validate_groups(const Problem& problem) {
   validate_index(problem.groups.index, "the group index");
 }
 
-void validate_bias(const Problem& problem) {
-  if (problem.bias.data == nullptr) return;
-  require(is_plain(problem.bias.type), "bias has type {}; it must be f32, f16 or bf16", name(problem.bias.type));
-  const int64_t batches = is_grouped(problem) ? problem.w.batches : problem.out.batches;
-  validate_view(problem.bias, {batches, 1, problem.w.rows}, {"bias", "values"});
+int64_t index_length(const Problem& problem) {
+  if (!is_grouped(problem)) return 0;
+  if (problem.groups.grouping == Grouping::aligned) return problem.x.rows;
+  return problem.w.batches + (problem.groups.grouping == Grouping::offsets ? 1 : 0);
 }
 
-bool encoded_alike(const Tensor& a, const Tensor& b) {
-  if (a.encoding != b.encoding || a.values.type != b.values.type || a.packed != b.packed) return false;
-  return a.encoding != Encoding::int4 ||
-         (a.scales.type == b.scales.type && a.group_size == b.group_size && a.asymmetric == b.asymmetric);
+Extents bias_extents(const Tensor& experts) { return {experts.batches, 1, experts.rows}; }
+
+Extents bias_extents(const Problem& problem) {
+  return {is_grouped(problem) ? problem.w.batches : problem.out.batches, 1, problem.w.rows};
+}
+
+void validate_bias(const View& bias, Extents extents, std::string_view role) {
+  if (bias.data == nullptr) return;
+  require(is_plain(bias.type), "{} has type {}; it must be f32, f16 or bf16", role, name(bias.type));
+  validate_view(bias, extents, {role, "values"});
 }
 
 void validate_layer_shapes(const MoeProblem& problem) {
@@ -141,10 +190,11 @@ void validate_layer_shapes(const MoeProblem& problem) {
   };
   require(up.batches < kMaxIndex && (up.batches > 0 || is_empty(problem.out)),
           "w_gate_up has {} experts; a layer needs at least one, and fewer than 2^31 - 1", up.batches);
-  require(up.rows % 2 == 0, "w_gate_up has {} rows per expert; it needs the gate's rows and then as many more",
-          up.rows);
+  require(problem.activation != Activation::none, "the activation is none; a layer needs one between its products");
+  validate_activation(problem.activation, problem.swiglu, up, "w_gate_up");
   expect_shape(x, "x", {1, x.rows, up.cols}, "[1, tokens, hidden], with w_gate_up's hidden size");
-  expect_shape(problem.w_down, "w_down", {up.batches, up.cols, up.rows / 2}, "[experts, hidden, intermediate]");
+  expect_shape(problem.w_down, "w_down", {up.batches, up.cols, kernels::activated_cols(problem.activation, up.rows)},
+               "[experts, hidden, intermediate]");
   expect_shape(problem.out, "out", extents_of(x), "shaped like x");
 }
 
@@ -166,7 +216,10 @@ void validate_routing(const MoeProblem& problem) {
 
 }  // namespace
 
-Format format_of(const Problem& problem) { return paired(kind_of(problem.x), kind_of(problem.w), problem.options); }
+Format format_of(const Problem& problem) {
+  const Kind x = quantizes_x(problem) ? Kind{problem.quantize_x.encoding, DType::e4m3} : kind_of(problem.x);
+  return paired(x, kind_of(problem.w), problem.options);
+}
 
 Encoding activation_encoding(const MoeProblem& problem) {
   const Encoding weights = problem.w_gate_up.encoding;
@@ -186,20 +239,22 @@ void validate(const Problem& problem) {
   validate(w, "w");
   validate_output(problem.out);
   require(!x.packed, "x is packed; only weights can be, so pass it as it was quantized");
+  validate_quantization(problem);
   format_of(problem);
   require(x.cols == w.cols, "x has {} columns and w has {}; both must be k, with x as [m, k] and w as [n, k]", x.cols,
           w.cols);
   validate_epilogue(problem);
-  const bool halved = problem.epilogue.activation == Activation::swiglu;
-  const int64_t cols = halved ? w.rows / 2 : w.rows;
+  const Activation activation = problem.epilogue.activation;
+  const int64_t cols = kernels::activated_cols(activation, w.rows);
   require(problem.out.rows == x.rows && problem.out.cols == cols, "out is [{}, {}]; it must be {}, here [{}, {}]",
-          problem.out.rows, problem.out.cols, halved ? "[m, n / 2] with swiglu" : "[m, n]", x.rows, cols);
+          problem.out.rows, problem.out.cols,
+          kernels::is_gated(activation) ? text("[m, n / 2] with {}", name(activation)) : "[m, n]", x.rows, cols);
   if (is_grouped(problem)) {
     validate_groups(problem);
   } else {
     validate_batches(problem);
   }
-  validate_bias(problem);
+  validate_bias(problem.bias, bias_extents(problem), "bias");
 }
 
 void validate(const MoeProblem& problem) {
@@ -212,12 +267,20 @@ void validate(const MoeProblem& problem) {
           "out is {}; a layer's must be f32, f16 or bf16, so quantize it afterwards", name(problem.out.encoding));
   require(problem.x.encoding == Encoding::plain && is_half(problem.x.values.type),
           "x is {}; a layer takes f16 or bf16 and quantizes it as needed", name(kind_of(problem.x)));
-  require(encoded_alike(problem.w_gate_up, problem.w_down),
-          "w_gate_up ({}) and w_down ({}) differ in encoding, types, groups or packing; prepare both the same way",
+  require(kind_of(problem.w_gate_up) == kind_of(problem.w_down),
+          "w_gate_up ({}) and w_down ({}) differ in encoding or type; prepare both the same way",
           name(kind_of(problem.w_gate_up)), name(kind_of(problem.w_down)));
   format_of(problem);
   validate_layer_shapes(problem);
   validate_routing(problem);
+  validate_bias(problem.gate_up_bias, bias_extents(problem.w_gate_up), "gate_up_bias");
+  validate_bias(problem.down_bias, bias_extents(problem.w_down), "down_bias");
+  validate_scaling(activation_encoding(problem), problem.activation_amax, "activation_amax", problem.options);
+  validate_index(problem.gate_up_order, "gate_up_order");
+  validate_index(problem.down_order, "down_order");
+  if (varies_x_by_expert(problem) || problem.down_order != nullptr || problem.activation_amax != nullptr) {
+    fail(ErrorCode::unsupported, "this variant of the layer is not served yet");
+  }
 }
 
 void require_data(const Problem& problem) {
@@ -227,6 +290,12 @@ void require_data(const Problem& problem) {
   require_data(problem.out, "out");
   require(!is_grouped(problem) || problem.groups.index != nullptr, "the group index is null; {} groups need one",
           name(problem.groups.grouping));
+  const Output out(problem.out, "out");
+  out.require_apart(problem.x, "x");
+  out.require_apart(problem.w, "w");
+  out.require_apart(problem.bias, bias_extents(problem), "bias");
+  out.require_apart(problem.groups.index, index_length(problem), "the group index");
+  out.require_apart(problem.quantize_x.amax, problem.x.batches, "quantize_x.amax");
 }
 
 void require_data(const MoeProblem& problem) {
@@ -237,6 +306,21 @@ void require_data(const MoeProblem& problem) {
   require_data(problem.out, "out");
   require(problem.top_k == 0 || (problem.topk_ids.data != nullptr && problem.topk_weights.data != nullptr),
           "topk_ids or topk_weights is null; both need [tokens, top_k] values");
+  const Tensor& up = problem.w_gate_up;
+  const Tensor& down = problem.w_down;
+  const Extents choices = {1, problem.x.rows, problem.top_k};
+  const Output out(problem.out, "out");
+  out.require_apart(problem.x, "x");
+  out.require_apart(up, "w_gate_up");
+  out.require_apart(down, "w_down");
+  out.require_apart(problem.topk_ids, choices, "topk_ids");
+  out.require_apart(problem.topk_weights, choices, "topk_weights");
+  out.require_apart(problem.expert_map, problem.global_experts, "expert_map");
+  out.require_apart(problem.gate_up_bias, bias_extents(up), "gate_up_bias");
+  out.require_apart(problem.down_bias, bias_extents(down), "down_bias");
+  out.require_apart(problem.activation_amax, 2, "activation_amax");
+  out.require_apart(problem.gate_up_order, up.batches * up.cols, "gate_up_order");
+  out.require_apart(problem.down_order, down.batches * down.cols, "down_order");
 }
 
 }  // namespace matmill

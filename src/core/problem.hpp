@@ -14,7 +14,7 @@ void validate(const Tensor& tensor, std::string_view role);
 void validate(const Problem& problem);
 void validate(const MoeProblem& problem);
 
-/// Throws invalid_argument if a part that has elements is null.
+/// Throws invalid_argument if a part that has elements is null, or if a problem's output overlaps an input.
 void require_data(const Tensor& tensor, std::string_view role);
 void require_data(const Problem& problem);
 void require_data(const MoeProblem& problem);
@@ -22,6 +22,8 @@ void require_data(const MoeProblem& problem);
 inline bool is_empty(const Tensor& tensor) { return tensor.batches == 0 || tensor.rows == 0 || tensor.cols == 0; }
 
 inline bool is_grouped(const Problem& problem) { return problem.groups.grouping != Grouping::none; }
+
+inline bool quantizes_x(const Problem& problem) { return problem.quantize_x.encoding != Encoding::plain; }
 
 /// Whether anything but a bias comes between the sums and a plain output.
 inline bool has_epilogue(const Problem& problem) {
@@ -36,6 +38,11 @@ inline bool is_aligned(const void* pointer, std::uintptr_t bytes) {
 inline GroupIndex group_index(const Problem& problem) {
   return {static_cast<IndexKind>(problem.groups.grouping), problem.groups.index,
           static_cast<int32_t>(problem.w.batches), static_cast<int32_t>(problem.x.rows)};
+}
+
+/// Whether the first product's input differs between a token's experts.
+inline bool varies_x_by_expert(const MoeProblem& problem) {
+  return problem.weights_on_input || problem.gate_up_order != nullptr;
 }
 
 /// The encoding that a layer gives x and its intermediate before multiplying them.

@@ -63,6 +63,8 @@ void validate_settings(const Tensor& tensor, std::string_view role) {
             "{} has tensor divisor {}; it must be finite and positive (1 if there is none)", role,
             tensor.tensor_divisor);
   }
+  require(!tensor.tensor_scale_per_row || tensor.encoding == Encoding::nvfp4,
+          "{} is {} and has tensor_scale_per_row set; only nvfp4 has a tensor scale", role, name(tensor.encoding));
   if (tensor.packed) {
     require(is_four_bit(tensor.encoding), "{} is {} and marked packed; only 4-bit weights have a packed layout", role,
             name(tensor.encoding));

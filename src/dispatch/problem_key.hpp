@@ -27,10 +27,12 @@ class ProblemKey {
   template <class... Fields>
   void add_bytes(Fields... fields);
   void add(const View& view);
+  void add_optional(const View& view);
   void add(const Tensor& tensor);
+  void add(Activation activation, const SwigluParameters& swiglu);
   void add(Device device, const Options& options);
 
-  std::array<std::int64_t, 128> words_;  // left uninitialised past size_: keys are built on every call
+  std::array<std::int64_t, 160> words_;  // left uninitialised past size_: keys are built on every call
   std::size_t size_ = 0;
 };
 

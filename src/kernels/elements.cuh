@@ -134,7 +134,7 @@ MATMILL_HD constexpr bool has_outer_scale(Encoding encoding) {
 MATMILL_HD float stored_outer_scale(const Tensor& tensor, int64_t batch, int64_t row) {
   if (!has_outer_scale(tensor.encoding)) return 1.0F;
   const View& view = tensor.encoding == Encoding::nvfp4 ? tensor.tensor_scale : tensor.scales;
-  const int64_t scale_row = tensor.encoding == Encoding::fp8_row ? row : 0;
+  const int64_t scale_row = has_row_scales(tensor) ? row : 0;
   return static_cast<const float*>(view.data)[element_offset(view, batch, scale_row, 0)];
 }
 

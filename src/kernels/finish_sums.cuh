@@ -13,7 +13,7 @@ namespace matmill::kernels {
 struct FinishStep {
   View sums;  ///< f32, with contiguous rows
   Tensor out;
-  Activation activation;
+  Activator activator;
   bool accumulate;
   GroupIndex groups;
 
@@ -63,7 +63,7 @@ struct FinishStep {
  private:
   [[nodiscard]] MATMILL_HD float result(int64_t batch, int64_t row, int64_t col) const {
     const float* sum = static_cast<const float*>(sums.data) + element_offset(sums, batch, row, col);
-    return activation == Activation::swiglu ? swiglu(sum[0], sum[out.cols]) : activate(activation, sum[0]);
+    return activator(sum[0], activator.gated() ? sum[out.cols] : 0);
   }
 };
 

@@ -91,6 +91,13 @@ MATMILL_HD constexpr int64_t scale_cols(const Tensor& tensor) {
   return scale_block(tensor).cols == 0 ? 1 : ceil_div(tensor.cols, scale_block(tensor).cols);
 }
 
+/// Whether the scale that is constant along a row differs between rows.
+MATMILL_HD constexpr bool has_row_scales(const Tensor& tensor) {
+  return tensor.encoding == Encoding::fp8_row || tensor.tensor_scale_per_row;
+}
+
+MATMILL_HD constexpr int64_t outer_scale_rows(const Tensor& tensor) { return has_row_scales(tensor) ? tensor.rows : 1; }
+
 MATMILL_HD constexpr int64_t element_offset(const View& view, int64_t batch, int64_t row, int64_t col) {
   return batch * view.batch_stride + row * view.row_stride + col * view.col_stride;
 }

@@ -200,7 +200,7 @@ template <class Launch>
 void plan_dequantize(Launch& launch, const Tensor& source, const Tensor& target, bool outer_scales) {
   const kernels::Decoding job = {source, target.values, outer_scales};
   const bool dense = source.encoding != Encoding::plain && is_half(target.values.type) &&
-                     has_dense_rows(target.values, target, kChunk) &&
+                     !(outer_scales && source.tensor_scale_per_row) && has_dense_rows(target.values, target, kChunk) &&
                      (source.packed || has_dense_rows(source.values, source, kChunk));
   if (!dense) return launch_job(launch, job);
   switch (source.encoding) {
@@ -227,7 +227,7 @@ void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
   } else {
     run(kernels::Unpack{source, target});
   }
-  if (source.encoding == Encoding::nvfp4) copy(source.tensor_scale, target.tensor_scale, 1, 1);
+  if (source.encoding == Encoding::nvfp4) copy(source.tensor_scale, target.tensor_scale, outer_scale_rows(source), 1);
 }
 
 }  // namespace matmill::quantizing

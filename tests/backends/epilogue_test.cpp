@@ -32,17 +32,18 @@ TEST(Activations, HaveFactorsWithinAMillionth) {
     const double allowed = 1e-6 * std::abs(x);
     ASSERT_NEAR(kernels::gelu(x), x * (1 + std::erf(x / std::sqrt(2.0))) / 2, allowed) << x;
     ASSERT_NEAR(kernels::gelu_tanh(x), x * (1 + std::tanh(u)) / 2, allowed) << x;
-    ASSERT_NEAR(kernels::swiglu(x, -1), -x / (1 + std::exp(-double{x})), allowed) << x;
+    ASSERT_NEAR(kernels::silu(x), x / (1 + std::exp(-double{x})), allowed) << x;
   }
 }
 
 TEST(Activations, TakeTheLargestValuesAndKeepNan) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   for (const Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::swiglu}) {
-    EXPECT_EQ(kernels::activate(activation, 3e38F), 3e38F);
-    EXPECT_EQ(kernels::activate(activation, -3e38F), 0);
-    EXPECT_EQ(kernels::activate(activation, kInfinity), kInfinity);
-    EXPECT_TRUE(std::isnan(kernels::activate(activation, NAN)));
+    const kernels::Activator activate(activation, {});
+    EXPECT_EQ(activate(3e38F, 1), 3e38F);
+    EXPECT_EQ(activate(-3e38F, 1), 0);
+    EXPECT_EQ(activate(kInfinity, 1), kInfinity);
+    EXPECT_TRUE(std::isnan(activate(NAN, 1)));
   }
 }
 
@@ -101,7 +102,10 @@ TEST(FinishKernel, GivesTheBitsOfTheCpuOnTheHardCases) {
     Problem bare = into_f32(problem, spec.n, product.memory);
     bare.epilogue = {};
     matmul(bare);
-    const kernels::FinishStep step = {bare.out.values, problem.out, spec.epilogue.activation, spec.epilogue.accumulate,
+    const kernels::FinishStep step = {bare.out.values,
+                                      problem.out,
+                                      {spec.epilogue.activation, spec.epilogue.swiglu},
+                                      spec.epilogue.accumulate,
                                       group_index(problem)};
     emulate<kernels::FinishSums>(kernels::FinishSums::blocks(step), step);
     const measure::Verdict emulated = product.verify();

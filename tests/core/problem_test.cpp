@@ -182,7 +182,7 @@ TEST(Validate, NamesWhatIsWrongWithALayer) {
   expect_rejected(layer(), {{"x is f32", [](MoeProblem& p) { p.x.values.type = DType::f32; }},
                             {"x is f16 and w is bf16", [](MoeProblem& p) { p.x.values.type = DType::f16; }},
                             {"the same way", [](MoeProblem& p) { p.w_down = tensor(Encoding::mxfp4, 3, 64, 16); }},
-                            {"31 rows per expert", [](MoeProblem& p) { p.w_gate_up.rows = 31; }},
+                            {"w_gate_up has 31 rows", [](MoeProblem& p) { p.w_gate_up.rows = 31; }},
                             {"here [3, 64, 16]", [](MoeProblem& p) { p.w_down.cols = 15; }},
                             {"shaped like x", [](MoeProblem& p) { p.out.rows = 3; }},
                             {"top_k is -1", [](MoeProblem& p) { p.top_k = -1; }},

@@ -11,7 +11,7 @@ TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "u4", "e8m0", "u8", "i32"
 ENCODINGS = ("plain", "fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4")
 BACKENDS = ("auto", "hopper", "cublaslt", "generic", "cpu")
 GROUPINGS = ("none", "offsets", "starts", "ends", "aligned", "masked")
-ACTIVATIONS = ("none", "gelu", "gelu-tanh", "swiglu")
+ACTIVATIONS = ("none", "gelu", "gelu-tanh", "swiglu", "silu", "relu2", "geglu", "geglu-tanh", "reglu2")
 SCALE_RULES = ("auto", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025")
 ROUNDINGS = ("nearest", "stochastic", "stochastic_unbiased")
 CPU = -1
@@ -35,8 +35,8 @@ class Tensor(Structure):
         *_fields(c_int64, "batches rows cols"),
         *_fields(View, "values scales zero_points tensor_scale"),
         ("tensor_divisor", c_float),
-        *_fields(c_int32, "asymmetric packed"),
-        ("reserved", c_int32 * 13),
+        *_fields(c_int32, "asymmetric packed tensor_scale_per_row"),
+        ("reserved", c_int32 * 12),
     )
 
 
@@ -51,6 +51,10 @@ class Options(Structure):
     )
 
 
+class SwigluParameters(Structure):
+    _fields_ = _fields(c_float, "slope limit up_offset")
+
+
 class Problem(Structure):
     _fields_ = (
         *_fields(c_int32, "device grouping"),
@@ -59,7 +63,10 @@ class Problem(Structure):
         ("bias", View),
         ("options", Options),
         *_fields(c_int32, "activation accumulate"),
-        ("reserved", c_int64 * 15),
+        ("swiglu", SwigluParameters),
+        ("quantize_x", c_int32),
+        ("x_amax", c_void_p),
+        ("reserved", c_int64 * 12),
     )
 
 
@@ -71,7 +78,11 @@ class MoeProblem(Structure):
         ("expert_map", c_void_p),
         *_fields(c_int32, "global_experts weight_only"),
         ("options", Options),
-        ("reserved", c_int64 * 16),
+        ("activation", c_int32),
+        ("swiglu", SwigluParameters),
+        *_fields(View, "gate_up_bias down_bias"),
+        *_fields(c_void_p, "activation_amax gate_up_order down_order"),
+        *_fields(c_int32, "weights_on_input reserved"),
     )
 
 

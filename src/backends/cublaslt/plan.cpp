@@ -152,7 +152,8 @@ std::optional<Plan> operand_plans(const Problem& problem, const Route& route, in
 
 /// Whether one alpha per call covers the operand's late scale.
 bool fits_alpha(const Tensor& tensor, const OperandPlan& operand, bool batched) {
-  return !operand.late_scale || (has_tensor_scale(tensor) && !(batched && tensor.batches > 1));
+  return !operand.late_scale ||
+         (has_tensor_scale(tensor) && !has_row_scales(tensor) && !(batched && tensor.batches > 1));
 }
 
 /// Only combinations that NVIDIA documents: the heuristic is not known to reject all others.

@@ -34,7 +34,7 @@ Tensor slice(Tensor tensor, int64_t batch, int64_t batches, int64_t row, int64_t
     advance(tensor.scales, batch, scale_row, 0);
     if (tensor.asymmetric) advance(tensor.zero_points, batch, scale_row, 0);
   }
-  if (tensor.encoding == Encoding::nvfp4) advance(tensor.tensor_scale, batch, 0, 0);
+  if (tensor.encoding == Encoding::nvfp4) advance(tensor.tensor_scale, batch, has_row_scales(tensor) ? row : 0, 0);
   tensor.batches = batches;
   tensor.rows = rows;
   return tensor;

@@ -17,19 +17,19 @@ constexpr int64_t kMostStreamedBatches = 65535;  // the grid's limit along z
 
 bool considers_tiles(const Sizes& sizes) { return sizes.m > kernels::kBoxTokens; }
 
-/// A tile of either dense kernel has 64 columns of SwiGLU's result, which is half of a quantized group.
-bool quantizes_swiglu(const Problem& problem) {
-  return problem.epilogue.activation == Activation::swiglu && problem.out.encoding != Encoding::plain;
+/// A tile of either dense kernel has 64 columns of a gated result, which is half of a quantized group.
+bool quantizes_gated(const Problem& problem) {
+  return kernels::is_gated(problem.epilogue.activation) && problem.out.encoding != Encoding::plain;
 }
 
 bool can_stream(const Problem& problem, const Sizes& sizes) {
-  return !sizes.operands.transposed() && !quantizes_swiglu(problem) && sizes.m <= kMostStreamedRows &&
+  return !sizes.operands.transposed() && !quantizes_gated(problem) && sizes.m <= kMostStreamedRows &&
          sizes.batches <= kMostStreamedBatches;
 }
 
 /// The tiled kernel gives both of its slabs one block scale, which gate and up do not share.
 bool can_tile(const Problem& problem, const Sizes& sizes) {
-  return !quantizes_swiglu(problem) && !(sizes.finish == kernels::Finish::swiglu && sizes.operands.scales_slabs());
+  return !quantizes_gated(problem) && !(sizes.finish == kernels::Finish::gated && sizes.operands.scales_slabs());
 }
 
 /// The streaming kernel is not persistent, so under a limit on SMs its whole grid must fit.
@@ -62,7 +62,9 @@ Offer offer_as_groups(const Problem& problem, const Sizes& sizes, const GpuInfo&
       ceil_div(sizes.m, kernels::kMaxChunkRows) * ceil_div(sizes.n, 4 * kernels::kSlabRows) * sizes.batches;
   if (sizes.operands.transposed() || problem.x.batches != problem.w.batches || problem.w.batches != sizes.batches ||
       2 * tiles < sizes.sm_count) {
-    return {{}, "this SwiGLU is fused only for large products whose operands are neither transposed nor broadcast"};
+    return {
+        {},
+        "this gated activation is fused only for large products whose operands are neither transposed nor broadcast"};
   }
   return offer_grouped(problem, gpu, breadth);
 }

@@ -93,7 +93,7 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
   const bool gains_no_tail = rows_per_expert >= 4 && rows_per_expert <= 16 &&
                              2 * ceil_div(wide_tiles, gpu.sm_count) == ceil_div(2 * wide_tiles, gpu.sm_count);
   config.shape.narrow_short_tiles =
-      config.shape.finish != Finish::swiglu && blocks > 3 && !(operands.packed() && gains_no_tail);
+      config.shape.finish != Finish::gated && blocks > 3 && !(operands.packed() && gains_no_tail);
   config.short_tiles_per_item =
       !config.shape.narrow_short_tiles && blocks * config.shape.weight_bytes() <= 64 << 10 ? 2 : 1;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
@@ -159,7 +159,7 @@ Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth)
   const auto add = [&](auto change) {
     GroupedConfig config = best;
     change(config);
-    if (config.shape.narrow_short_tiles && config.shape.finish == Finish::swiglu) return;
+    if (config.shape.narrow_short_tiles && config.shape.finish == Finish::gated) return;
     result.candidates.push_back(std::make_shared<GroupedProduct>(problem, gpu, config));
   };
   add([](GroupedConfig&) {});

@@ -39,7 +39,7 @@ std::vector<KernelSpec> default_kernels() {
     specs.push_back(tiled_kernel({operands}));
     for (const bool narrow : {false, true})
       specs.push_back(grouped_kernel({.operands = operands, .narrow_short_tiles = narrow}));
-    specs.push_back(grouped_kernel({operands, kernels::Finish::swiglu, /*gathers=*/true}));
+    specs.push_back(grouped_kernel({operands, kernels::Finish::gated, /*gathers=*/true}));
   }
   return specs;
 }

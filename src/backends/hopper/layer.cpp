@@ -35,9 +35,10 @@ struct Steps {
     const Tensor intermediate = arena.take(describe(operand, 1, slots, layer.w_down.cols));
     const Tensor activated =
         quantizes_intermediate ? arena.take(describe(plain, 1, slots, layer.w_down.cols)) : intermediate;
-    gate_up = {layer.device, x, layer.w_gate_up, activated, {}, groups, layer.options, {Activation::swiglu}};
-    down = {layer.device, intermediate, layer.w_down, arena.take(describe(plain, 1, slots, layer.x.cols)),
-            {},           groups,       layer.options};
+    gate_up = {layer.device,       x,      layer.w_gate_up, activated,
+               layer.gate_up_bias, groups, layer.options,   {layer.activation, false, layer.swiglu}};
+    down = {layer.device,    intermediate, layer.w_down, arena.take(describe(plain, 1, slots, layer.x.cols)),
+            layer.down_bias, groups,       layer.options};
     plan = take_plan(down, arena);
   }
 };

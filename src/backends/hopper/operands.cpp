@@ -60,7 +60,7 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
 }
 
 View outer_scales(const Tensor& tensor) {
-  const bool per_row = tensor.encoding == Encoding::fp8_row;
+  const bool per_row = has_row_scales(tensor);
   if (!per_row && tensor.encoding != Encoding::fp8_tensor && tensor.encoding != Encoding::nvfp4) return {};
   View scales = tensor.encoding == Encoding::nvfp4 ? tensor.tensor_scale : tensor.scales;
   scales.batch_stride = step(tensor.batches, scales.batch_stride);
@@ -75,8 +75,8 @@ float outer_divisor(const Tensor& tensor) { return tensor.encoding == Encoding::
 std::string refusal(const Problem& problem) {
   const Tensor& x = problem.x;
   const Tensor& w = problem.w;
-  if (problem.epilogue.activation == Activation::swiglu && problem.out.cols % kernels::kSlabRows != 0) {
-    return text("SwiGLU is fused for widths that are multiples of 64, not {}", problem.out.cols);
+  if (kernels::is_gated(problem.epilogue.activation) && problem.out.cols % kernels::kSlabRows != 0) {
+    return text("a gated activation is fused for widths that are multiples of 64, not {}", problem.out.cols);
   }
   if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
@@ -113,7 +113,7 @@ kernels::Operands operands_of(const Problem& problem) {
 }
 
 kernels::Finish finish_of(const Problem& problem) {
-  if (problem.epilogue.activation == Activation::swiglu) return kernels::Finish::swiglu;
+  if (kernels::is_gated(problem.epilogue.activation)) return kernels::Finish::gated;
   const bool direct = !has_epilogue(problem) && bits_of(problem.out.values.type) == 16 &&
                       has_aligned_runs(problem.out, 8) && layout_refusal(problem.out, "out").empty();
   return direct ? kernels::Finish::direct : kernels::Finish::rows;
@@ -210,7 +210,7 @@ kernels::Epilogue epilogue_of(const Problem& problem) {
           operands_of(problem).decode_deficit() / (outer_divisor(problem.x) * outer_divisor(problem.w)),
           static_cast<int32_t>(problem.w.rows),
           static_cast<int32_t>(out.cols),
-          problem.epilogue.activation,
+          {problem.epilogue.activation, problem.epilogue.swiglu},
           problem.epilogue.accumulate,
           has_aligned_runs(out, 4),
           block_scales(out)};

@@ -63,7 +63,10 @@ class UnfusedEpilogue final : public Candidate {
     auto* const memory = static_cast<std::byte*>(on_cpu ? own_memory.data() : context.workspace);
     const Problem bare = bare_product(problem, memory);
     product_->launch(bare, {context.stream, memory + sums_bytes_, product_->workspace_bytes()});
-    const FinishStep step = {bare.out.values, problem.out, problem.epilogue.activation, problem.epilogue.accumulate,
+    const FinishStep step = {bare.out.values,
+                             problem.out,
+                             {problem.epilogue.activation, problem.epilogue.swiglu},
+                             problem.epilogue.accumulate,
                              group_index(problem)};
     if (on_cpu) return finish_on_cpu(step);
     kernel().launch(problem.device, FinishSums::blocks(step), step, context.stream);

@@ -47,8 +47,9 @@ struct Layout {
     const auto take = [&](const Storage& storage, int64_t rows, int64_t cols) {
       return arena.take(describe(storage, 1, rows, cols));
     };
-    const auto product = [&](const Tensor& x, const Tensor& w, const Tensor& out, Activation activation) {
-      return Problem{layer.device, x, w, out, {}, {Grouping::offsets, routing.offsets}, layer.options, {activation}};
+    const auto product = [&](const Tensor& x, const Tensor& w, const Tensor& out, const View& bias,
+                             const Epilogue& epilogue) {
+      return Problem{layer.device, x, w, out, bias, {Grouping::offsets, routing.offsets}, layer.options, epilogue};
     };
 
     routing = Routing::take(arena, layer);
@@ -57,9 +58,10 @@ struct Layout {
     const Tensor operand = take(encoded, slots, intermediate);
     const bool needs_whole_rows = encoded.encoding == Encoding::fp8_row || encoded.encoding == Encoding::fp8_tensor;
     const Tensor activated = needs_whole_rows ? take(plain, slots, intermediate) : operand;
-    gate_up = product(gathered, layer.w_gate_up, activated, Activation::swiglu);
+    gate_up =
+        product(gathered, layer.w_gate_up, activated, layer.gate_up_bias, {layer.activation, false, layer.swiglu});
     if (encoded.encoding == Encoding::fp8_tensor) gate_up.x.scales = tokens.scales;
-    down = product(operand, layer.w_down, take(plain, slots, hidden), Activation::none);
+    down = product(operand, layer.w_down, take(plain, slots, hidden), layer.down_bias, {});
     bytes = arena.used();
   }
 

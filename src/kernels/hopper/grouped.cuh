@@ -192,9 +192,11 @@ class Grouped {
 
       const OutputTile output = {p.epilogue, item.expert, item.first_row, item.rows};
       const SharedAddress staging = staging_of(0);
-      if constexpr (kShape.finish == Finish::swiglu) {
-        MATMILL_UNROLL
-        for (int i = 0; i < kTokens / 2; ++i) halves[0][i] = swiglu(halves[0][i], halves[1][i]);
+      if constexpr (kShape.finish == Finish::gated) {
+        p.epilogue.activator.with_gated_function([&](auto function) {
+          MATMILL_UNROLL
+          for (int i = 0; i < kTokens / 2; ++i) halves[0][i] = function(halves[0][i], halves[1][i]);
+        });
         write_rows<kTokens>(halves[0], RowWriter<RowContent::activated>{output, 2 * tile * kSlabRows, 2 * kSlabRows},
                             staging);
       } else {

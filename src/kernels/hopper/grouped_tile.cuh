@@ -36,7 +36,7 @@ struct GroupedTile {
   [[nodiscard]] MATMILL_DEVICE int block(int stage, int half) const { return narrow ? 2 * stage + half : stage; }
 
   [[nodiscard]] MATMILL_DEVICE int row_block(int tile, int warpgroup, int half) const {
-    if constexpr (kShape.finish == Finish::swiglu)
+    if constexpr (kShape.finish == Finish::gated)
       return paired_row_block<kShape.finish>(params.weights, 2 * tile + warpgroup, half);
     return 2 * (narrow ? tile : 2 * tile + half) + warpgroup;
   }

@@ -1,6 +1,7 @@
 // What the Hopper kernels' configurations and parameters have in common. The host includes this too.
 #pragma once
 
+#include "kernels/activations.cuh"
 #include "kernels/packed_layout.cuh"
 
 namespace matmill::kernels {
@@ -55,7 +56,7 @@ struct Operands {
 enum class Finish : int32_t {
   direct,  ///< straight from the registers to a 16-bit output in which every run of 8 columns is 16 aligned bytes
   rows,    ///< the general epilogue
-  swiglu,  ///< the same, with weights that are gate rows and then as many up rows, each a whole number of slabs
+  gated,   ///< the same, with weights that are gate rows and then as many up rows, each a whole number of slabs
 };
 
 /// The general epilogue's shared memory; the padding avoids bank conflicts.
@@ -91,7 +92,7 @@ struct Epilogue {
   int32_t columns;  ///< of sums
   int32_t out_columns;
   // Finish::direct uses none of the rest.
-  Activation activation;
+  Activator activator;
   bool accumulate;
   bool aligned_fours;  ///< every four columns of out are contiguous, and aligned to their size
   View out_scales;     ///< if out is e4m3

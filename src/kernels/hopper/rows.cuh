@@ -56,10 +56,10 @@ struct RowWriter {
       for (int i = 0; i < 4 * kRows; ++i) rows[i / 4][i % 4] = function(rows[i / 4][i % 4]);
     };
     if constexpr (kContent == RowContent::gate_then_up) {
-      each([](float gate) { return swiglu(gate, shuffle_xor(gate, kWarpSize / 2)); });
+      tile.epilogue.activator.with_gated_function(
+          [&](auto function) { each([&](float gate) { return function(gate, shuffle_xor(gate, kWarpSize / 2)); }); });
     } else if constexpr (kContent == RowContent::sums) {
-      if (tile.epilogue.activation == Activation::gelu) each([](float sum) { return gelu(sum); });
-      if (tile.epilogue.activation == Activation::gelu_tanh) each([](float sum) { return gelu_tanh(sum); });
+      tile.epilogue.activator.with_function(each);
     }
   }
 
@@ -176,7 +176,7 @@ MATMILL_DEVICE void write_rows(const float (&sums)[kTokens / 2], const RowWriter
 /// The writer for a tile of two slabs from paired_row_block().
 template <Finish kFinish>
 MATMILL_DEVICE auto pair_writer(const OutputTile& tile, int pair) {
-  if constexpr (kFinish == Finish::swiglu) {
+  if constexpr (kFinish == Finish::gated) {
     return RowWriter<RowContent::gate_then_up>{tile, pair * kSlabRows, kSlabRows};
   } else {
     return RowWriter<RowContent::sums>{tile, 2 * pair * kSlabRows, 2 * kSlabRows};

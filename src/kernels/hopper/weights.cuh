@@ -5,10 +5,10 @@
 
 namespace matmill::kernels {
 
-/// Slab `which` of a pair: neighbours, or for SwiGLU the gate and up rows of the same columns.
+/// Slab `which` of a pair: neighbours, or for a gated activation the gate and up rows of the same columns.
 template <Finish kFinish>
 MATMILL_DEVICE int paired_row_block(const WeightSource& source, int pair, int which) {
-  return kFinish == Finish::swiglu ? pair + which * (source.row_blocks / 2) : 2 * pair + which;
+  return kFinish == Finish::gated ? pair + which * (source.row_blocks / 2) : 2 * pair + which;
 }
 
 /// A row of float32 block scales. Their stride along k is below 2^28.
