@@ -41,6 +41,7 @@ enum class Backend : std::int32_t {
   cublaslt,  ///< NVIDIA's library, with conversions around it where needed
   generic,   ///< a slow CUDA kernel that takes any problem on any card
   cpu,
+  mma,  ///< our plain-load kernels for few tokens, on any card
 };
 
 struct Options {

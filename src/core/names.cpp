@@ -34,7 +34,7 @@ std::string_view name(Format format) {
 }
 
 std::string_view name(Backend backend) {
-  static constexpr auto kNames = std::to_array<std::string_view>({"auto", "hopper", "cublaslt", "generic", "cpu"});
+  static constexpr auto kNames = std::to_array<std::string_view>({"auto", "hopper", "cublaslt", "generic", "cpu", "mma"});
   return pick(kNames, backend);
 }
 

@@ -68,7 +68,7 @@ Format paired(Kind x, Kind w, const Options& options) {
 
 void validate_call(Device device, const Options& options) {
   require(device.index >= -1, "the device is {}; use a CUDA ordinal, or -1 for the CPU", device.index);
-  require(is_between(options.backend, Backend::automatic, Backend::cpu), "the back end is {}, which names none",
+  require(is_between(options.backend, Backend::automatic, Backend::mma), "the back end is {}, which names none",
           static_cast<int>(options.backend));
   require(options.max_sms >= 0, "max_sms is {}; give a number of SMs, or 0 for all", options.max_sms);
 }

@@ -9,7 +9,7 @@ from _matmill_command import library_path
 # The names of each enumeration's values, in order.
 TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "u4", "e8m0", "u8", "i32", "i64")
 ENCODINGS = ("plain", "fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4")
-BACKENDS = ("auto", "hopper", "cublaslt", "generic", "cpu")
+BACKENDS = ("auto", "hopper", "cublaslt", "generic", "cpu", "mma")
 GROUPINGS = ("none", "offsets", "starts", "ends", "aligned", "masked")
 ACTIVATIONS = ("none", "gelu", "gelu-tanh", "swiglu", "silu", "relu2", "geglu", "geglu-tanh", "reglu2")
 SCALE_RULES = ("auto", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025")
