@@ -1,6 +1,8 @@
 include(CMakePackageConfigHelpers)
 
-set_target_properties(matmill PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# The C++ structs grow between minor versions, so programs are compiled again, but from the same source.
+set_target_properties(matmill PROPERTIES VERSION ${PROJECT_VERSION}
+                                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 install(TARGETS matmill EXPORT matmill)
 install(TARGETS matmill_command)
 install(DIRECTORY include/matmill TYPE INCLUDE)

@@ -1,5 +1,6 @@
 """Tuning files. The tuner is the `matmill` command, so a candidate that faults cannot harm this process."""
 
+import multiprocessing.util
 import os
 import subprocess
 import tempfile
@@ -25,6 +26,16 @@ def record_problems(path: str | os.PathLike[str] | None) -> None:
     global _recording
     abi.check(abi.library.matmill_record_problems(os.fsencode(path or "")))
     _recording = os.path.abspath(path) if path else ""
+
+
+def _save_when_the_worker_ends(_: object = None) -> None:
+    """The workers that multiprocessing forks skip the C library's exit handlers."""
+    multiprocessing.util.Finalize(None, record_problems, (None,), exitpriority=0)
+
+
+multiprocessing.util.register_after_fork(record_problems, _save_when_the_worker_ends)
+if multiprocessing.parent_process():
+    _save_when_the_worker_ends()
 
 
 @contextmanager

@@ -62,7 +62,8 @@ Exit run_bench(const BenchOptions& options, Console& console) {
   const Device device = selected_device(selection);
   const std::vector<Case> cases = cases_of(options, device);
   const ReportFiles files{options.json_path, options.csv_path, options.html_path};
-  files.require_writable({options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
+  require_writable(files.paths(),
+                   {options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
   const measure::CandidateFilter filter{
       selected_backends(selection), options.all_candidates ? Breadth::all : Breadth::default_only, selection.config};
   const std::string where = device_line(selection, device);

@@ -89,8 +89,10 @@ void add_quantize_flags(CLI::App& app, QuantizeModelOptions& options) {
 void add_compare_flags(CLI::App& app, CompareOptions& options) {
   app.add_option("before", options.before_path, "A file from bench --json")->type_name("FILE")->required();
   app.add_option("after", options.after_path, "A later one")->type_name("FILE")->required();
-  app.add_option("--fail-over", options.fail_over, "Exit with 1 if a case is this much slower, beyond its noise")
+  app.add_option("--fail-over", options.fail_over, "Exit with 1 if a case is this much slower, or too noisy to tell")
       ->type_name("N%");
+  app.add_option("--markdown", options.markdown_path, "Write the comparison as Markdown")->type_name("FILE");
+  app.add_option("--json", options.json_path, "Write the comparison as JSON")->type_name("FILE");
 }
 
 void add_method(CLI::App& app, report::Method& method) {

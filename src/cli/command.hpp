@@ -48,6 +48,8 @@ struct CompareOptions {
   std::string before_path;
   std::string after_path;
   std::string fail_over;
+  std::string json_path{};
+  std::string markdown_path{};
 };
 
 struct CheckOptions {

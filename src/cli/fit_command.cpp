@@ -3,6 +3,7 @@
 
 #include "cli/command.hpp"
 #include "cli/parse.hpp"
+#include "cli/report_files.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "measure/cases/case.hpp"
@@ -73,9 +74,7 @@ void print_regrets(const std::vector<Sample>& left_out, const hopper::Heuristics
 }  // namespace
 
 Exit run_fit(const FitOptions& options, Console& console) {
-  for (const std::string& path : options.json_paths) {
-    require(!is_same_file(path, options.source_path), "{} holds the results; write to another file", path);
-  }
+  require_writable({options.source_path}, options.json_paths);
   measure::Samples samples;
   std::string cards;
   for (const auto& [card, sweep] : read_sweeps(options.json_paths)) {

@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "core/version.hpp"
 #include "dispatch/dispatch.hpp"
+#include "runtime/driver.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/kernel_cache.hpp"
 
@@ -29,7 +30,13 @@ std::string backends_fact() {
   return join(names);
 }
 
-std::string folder_fact(const std::string& folder) {
+std::string shipped_objection() {
+  if (driver_version() == 0 || driver_version() / 1000 >= CUDA_VERSION / 1000) return {};
+  return text("built for CUDA {}, which this driver is too old to load; NVRTC {} must compile each on its first use",
+              CUDA_VERSION / 1000, driver_version() / 1000);
+}
+
+std::string folder_fact(const std::string& folder, const std::string& objection) {
   if (folder.empty()) return "none; set MATMILL_CACHE_DIR";
   std::uintmax_t entries = 0;
   std::uintmax_t bytes = 0;
@@ -40,7 +47,8 @@ std::string folder_fact(const std::string& folder) {
     ++entries;
     bytes += size;
   }
-  return text("{} ({} kernels, {:.1f} MB)", folder, entries, static_cast<double>(bytes) / 1e6);
+  return text("{} ({} kernels, {:.1f} MB){}{}", folder, entries, static_cast<double>(bytes) / 1e6,
+              objection.empty() ? "" : ": ", objection);
 }
 
 }  // namespace
@@ -59,8 +67,9 @@ Exit run_info(Console& console) {
   show("NVML", nvml_fact());
   show("back ends", backends_fact());
   show("formats", join(names_of<Format>()));
-  show("kernel cache", folder_fact(kernel_cache_folder()));
-  show("shipped kernels", folder_fact(shipped_kernel_folder()));
+  const std::string cache = kernel_cache_folder();
+  show("kernel cache", folder_fact(cache, cache_objection(cache)));
+  show("shipped kernels", folder_fact(shipped_kernel_folder(), shipped_objection()));
   return Exit::fine;
 }
 

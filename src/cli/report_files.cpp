@@ -15,7 +15,9 @@ std::string folder_of(const std::string& path) { return path.substr(0, path.rfin
 std::string leaf_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 /// Neither need exist.
-bool is_same_place(const std::string& a, const std::string& b) {
+bool is_same_place(const std::string& one, const std::string& other) {
+  const std::string a = link_target(one);
+  const std::string b = link_target(other);
   return is_same_file(a, b) || (leaf_of(a) == leaf_of(b) && is_same_file(folder_of(a), folder_of(b)));
 }
 
@@ -26,14 +28,15 @@ void require_writable_path(const std::string& path) {
     if (!S_ISREG(status.st_mode) || standard_stream_of(path)) return;
     require(access(path.c_str(), W_OK) == 0, "cannot write {}: it is read-only", path);
   }
-  require(access(folder_of(path).c_str(), W_OK) == 0, "cannot write {}: its folder is missing or read-only", path);
+  require(access(folder_of(link_target(path)).c_str(), W_OK) == 0,
+          "cannot write {}: its folder is missing or read-only", path);
 }
 
 void rescue(const report::Report& report, Console& console) {
   const std::string folder = environment("TMPDIR");
-  const std::string path = temporary_name((folder.empty() ? "/tmp" : folder) + "/matmill-results") + ".json";
   try {
-    write_file_atomically(path, to_json(report));
+    const std::string path =
+        write_private_file((folder.empty() ? "/tmp" : folder) + "/matmill-results-", ".json", to_json(report));
     console.error(text("the results are kept in {}, which `matmill report` reads", path));
   } catch (const Error&) {
     console.error("the results follow on standard output, as JSON");
@@ -43,9 +46,9 @@ void rescue(const report::Report& report, Console& console) {
 
 }  // namespace
 
-void ReportFiles::require_writable(const std::vector<std::string>& inputs) const {
+void require_writable(const std::vector<std::string>& paths, const std::vector<std::string>& inputs) {
   std::vector<std::string> outputs;
-  for (const std::string& path : {json, csv, html}) {
+  for (const std::string& path : paths) {
     if (path.empty()) continue;
     require_writable_path(path);
     for (const std::string& input : inputs) {

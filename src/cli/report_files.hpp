@@ -9,14 +9,16 @@
 
 namespace matmill::cli {
 
+/// Finds before a run what would fail after it, or would overwrite one of its `inputs`. Empty paths are skipped.
+void require_writable(const std::vector<std::string>& paths, const std::vector<std::string>& inputs);
+
 /// An empty path asks for no such file.
 struct ReportFiles {
   std::string json;
   std::string csv;
   std::string html;
 
-  /// Finds before the run what would fail after it, or would overwrite one of the run's `inputs`.
-  void require_writable(const std::vector<std::string>& inputs) const;
+  [[nodiscard]] std::vector<std::string> paths() const { return {json, csv, html}; }
 
   /// Writes each file that it can, and then throws the first failure.
   void write(const report::Report& report) const;

@@ -74,11 +74,6 @@ std::vector<double> tuned_regrets(const std::vector<ResultRow>& rows) {
 
 }  // namespace
 
-std::string shape_of(const ResultRow& row) {
-  if (row.mse || row.n == 0) return text("{}x{}", row.m, row.k);
-  return text("{}x{}x{}{}", row.m, row.n, row.k, row.groups == 1 ? "" : text("/{}", row.groups));
-}
-
 std::string method_line(const report::Method& method, bool on_gpu) {
   const std::string length = method.iterations ? text("{} calls", *method.iterations) : text("{} ms", method.window_ms);
   const char* launches = method.eager ? ", cold weights, host time included" : ", cold weights, replayed from a graph";

@@ -8,7 +8,6 @@
 
 namespace matmill::cli {
 
-std::string shape_of(const report::ResultRow& row);
 std::string method_line(const report::Method& method, bool on_gpu);
 
 /// Takes rows one at a time, so that each can be shown as soon as it is measured.

@@ -28,9 +28,7 @@ void ignore(const std::string& /*warning*/) {}
 
 /// Reports the lines that it cannot use, and throws if that is all of them.
 std::vector<Case> read_problems(const std::string& path, const Popularity& popularity, Console& console) {
-  const std::string contents = tuning::read_text(path);
-  measure::ProblemFile file = measure::parse_problem_file(contents, popularity);
-  require(!file.problems.empty() || contents.find('\0') == std::string::npos, "{} is not UTF-8 text", path);
+  measure::ProblemFile file = measure::parse_problem_file(tuning::read_text(path), popularity);
   constexpr std::size_t kMostShown = 20;
   for (const auto& [number, reason] : std::span(file.bad_lines).first(std::min(file.bad_lines.size(), kMostShown))) {
     console.error(text("{}:{}: skipped: {}", path, number, reason));
@@ -262,7 +260,8 @@ Exit run_warm(const WarmOptions& options, Console& console) {
   const std::string folder = kernel_cache_folder();
   if (const int unkept = unkept_kernel_count() - unkept_before; unkept > 0) {
     fail(ErrorCode::unavailable,
-         "{} kernels could not be kept: the cache '{}' is full or read-only; set MATMILL_CACHE_DIR", unkept, folder);
+         "{} kernels could not be kept: the cache '{}' is full, read-only or open to others; set MATMILL_CACHE_DIR",
+         unkept, folder);
   }
   console.line(
       text("{} kernels for {} problems are shipped or compiled; the cache is {}", kernels.size(), problems, folder));

@@ -1,15 +1,14 @@
 #include "core/file.hpp"
 
 #include <fcntl.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <system_error>
 
 #include "core/text.hpp"
@@ -19,7 +18,9 @@ namespace {
 
 class OpenFile {
  public:
-  OpenFile(const std::string& path, int flags) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
+  explicit OpenFile(int descriptor) : descriptor_(descriptor) {}
+  OpenFile(const std::string& path, int flags, mode_t mode = 0)
+      : descriptor_(open(path.c_str(), flags | O_CLOEXEC, mode)) {}
   OpenFile(const OpenFile&) = delete;
   OpenFile& operator=(const OpenFile&) = delete;
   ~OpenFile() {
@@ -35,6 +36,29 @@ class OpenFile {
   int descriptor_;
 };
 
+std::optional<std::string> read_all(int descriptor, std::size_t most_bytes) {
+  std::string contents;
+  std::array<char, 16384> chunk{};
+  while (contents.size() <= most_bytes) {
+    const ssize_t count = read(descriptor, chunk.data(), chunk.size());
+    if (count == 0) return contents;
+    if (count > 0) contents.append(chunk.data(), static_cast<std::size_t>(count));
+    if (count < 0 && errno != EINTR) return std::nullopt;
+  }
+  errno = EFBIG;
+  return std::nullopt;
+}
+
+/// Only root can keep another user's file theirs. A group that cannot be kept passes its rights to no other.
+void copy_permissions(const struct stat& from, int descriptor) {
+  const bool keeps_group = fchown(descriptor, geteuid() == 0 ? from.st_uid : geteuid(), from.st_gid) == 0;
+  fchmod(descriptor, from.st_mode & (keeps_group ? 0777U : 0707U));
+}
+
+bool is_same(const struct stat& a, const struct stat& b) { return a.st_dev == b.st_dev && a.st_ino == b.st_ino; }
+
+}  // namespace
+
 bool write_all(int descriptor, std::string_view contents) {
   while (descriptor >= 0 && !contents.empty()) {
     const ssize_t written = write(descriptor, contents.data(), contents.size());
@@ -43,10 +67,6 @@ bool write_all(int descriptor, std::string_view contents) {
   }
   return descriptor >= 0;
 }
-
-bool is_same(const struct stat& a, const struct stat& b) { return a.st_dev == b.st_dev && a.st_ino == b.st_ino; }
-
-}  // namespace
 
 void fail_to_write(const std::string& path, int error) {
   const bool lacks_room = error == ENOSPC || error == EDQUOT || error == EFBIG;
@@ -73,12 +93,19 @@ std::optional<int> standard_stream_of(const std::string& path) {
   return std::nullopt;
 }
 
-/// Random, because processes in different containers can share both a folder and a process id.
-std::string temporary_name(const std::string& path) {
-  auto tag = static_cast<std::uint64_t>(getpid());
-  while (getrandom(&tag, sizeof tag, 0) < 0 && errno == EINTR) {
-  }
-  return text("{}.{:016x}.tmp", path, tag);
+void replace_file(const std::string& path, std::string_view contents, mode_t mode, const struct stat* like) {
+  // mkstemp's file would ignore the umask. In a private folder it can have its final mode from the start.
+  std::string folder = path + ".tmp-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) fail_to_write(path, errno);
+  const std::string temporary = folder + "/unfinished";
+  const OpenFile file(temporary, O_WRONLY | O_CREAT, mode);
+  if (like != nullptr) copy_permissions(*like, file.descriptor());
+  const bool is_done = write_all(file.descriptor(), contents) && fsync(file.descriptor()) == 0 &&
+                       rename(temporary.c_str(), path.c_str()) == 0;
+  const int error = errno;
+  unlink(temporary.c_str());
+  rmdir(folder.c_str());
+  if (!is_done) fail_to_write(path, error);
 }
 
 void write_file_atomically(const std::string& path, std::string_view contents) {
@@ -88,37 +115,47 @@ void write_file_atomically(const std::string& path, std::string_view contents) {
   }
   struct stat existing = {};
   const bool exists = stat(path.c_str(), &existing) == 0;
+  if (!exists && errno != ENOENT) fail_to_write(path, errno);
   if (exists && !S_ISREG(existing.st_mode)) {
     if (!write_all(OpenFile(path, O_WRONLY).descriptor(), contents)) fail_to_write(path, errno);
     return;
   }
-  std::array<char, PATH_MAX> resolved{};
-  const std::string target = exists && realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : path;
-  const std::string temporary = temporary_name(target);
-  const OpenFile file(temporary, O_WRONLY | O_CREAT | O_EXCL);
-  if (!file.is_open()) fail_to_write(path, errno);
-  if (exists) fchmod(file.descriptor(), existing.st_mode & 0777U);
-  if (!write_all(file.descriptor(), contents) || fsync(file.descriptor()) != 0 ||
-      rename(temporary.c_str(), target.c_str()) != 0) {
-    const int error = errno;
-    unlink(temporary.c_str());
-    fail_to_write(path, error);
+  replace_file(link_target(path), contents, 0666, exists ? &existing : nullptr);
+}
+
+std::string write_private_file(std::string path, std::string_view suffix, std::string_view contents) {
+  path.append("XXXXXX").append(suffix);
+  const OpenFile file(mkostemps(path.data(), static_cast<int>(suffix.size()), O_CLOEXEC));
+  if (write_all(file.descriptor(), contents)) return path;
+  const int error = errno;
+  if (file.is_open()) unlink(path.c_str());
+  fail_to_write(path, error);
+}
+
+std::string link_target(const std::string& path) {
+  constexpr int kMostLinks = 40;  // Linux's own limit
+  std::filesystem::path target = path;
+  std::error_code error;
+  for (int links = 0; links < kMostLinks && is_symlink(target, error); ++links) {
+    target = target.parent_path() / read_symlink(target, error);
   }
+  return target;
+}
+
+bool others_can_write(const struct stat& file) {
+  return (file.st_uid != geteuid() && file.st_uid != 0) || (file.st_mode & (S_IWGRP | S_IWOTH)) != 0;
 }
 
 std::optional<std::string> read_whole_file(const std::string& path, std::size_t most_bytes) {
   const OpenFile file(path, O_RDONLY);
-  if (!file.is_open()) return std::nullopt;
-  std::string contents;
-  std::array<char, 16384> chunk{};
-  while (contents.size() <= most_bytes) {
-    const ssize_t count = read(file.descriptor(), chunk.data(), chunk.size());
-    if (count == 0) return contents;
-    if (count > 0) contents.append(chunk.data(), static_cast<std::size_t>(count));
-    if (count < 0 && errno != EINTR) return std::nullopt;
-  }
-  errno = EFBIG;
-  return std::nullopt;
+  return file.is_open() ? read_all(file.descriptor(), most_bytes) : std::nullopt;
+}
+
+std::optional<std::string> read_own_file(const std::string& path) {
+  const OpenFile file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  struct stat status = {};
+  if (fstat(file.descriptor(), &status) != 0 || others_can_write(status)) return std::nullopt;
+  return read_all(file.descriptor(), static_cast<std::size_t>(status.st_size));
 }
 
 std::string environment(const char* variable) {

@@ -15,8 +15,8 @@ std::string read_text_file(const std::string& path, SizeLimit limit) {
     require(error != EFBIG, "{} is larger than {}", path, limit.words);
     fail_to_read(path, error);
   }
-  require(!contents->starts_with("\xFF\xFE") && !contents->starts_with("\xFE\xFF"), "{} is UTF-16; save it as UTF-8",
-          path);
+  // In UTF-16 and UTF-32, with or without their mark, the first ASCII letter brings a NUL.
+  require(contents->find('\0') >= 4, "{} is not UTF-8 text; if it is UTF-16, save it as UTF-8", path);
   return std::move(*contents);
 }
 

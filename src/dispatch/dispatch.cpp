@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backends/cublaslt/cublaslt.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
@@ -17,9 +18,16 @@ namespace {
 /// A server meets a few shapes at each of some thousand token counts; an entry takes about 2 kB.
 constexpr std::size_t kChoicesPerGeneration = 8192;
 
+bool cublaslt_emulates(const Problem& problem) {
+  const Format format = format_of(problem);
+  const bool in_fp8 = format == Format::fp8_tensor || format == Format::fp8_row || format == Format::fp8_block;
+  return in_fp8 && !cublaslt::has_fp8_arithmetic(problem);
+}
+
 bool expects_to_lose(Backend backend, const Problem& problem) {
   return backend == Backend::hopper && !problem.options.batch_invariant && !is_empty(problem.out) &&
-         !is_grouped(problem) && !hopper::beats_cublaslt(problem, usable_gpu(problem.device, problem.options));
+         !is_grouped(problem) && !hopper::beats_cublaslt(problem, usable_gpu(problem.device, problem.options)) &&
+         !cublaslt_emulates(problem);
 }
 
 bool expects_to_lose(Backend /*backend*/, const MoeProblem& /*problem*/) { return false; }

@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/text.hpp"
 #include "core/version.hpp"
+#include "report/comparison.hpp"
 #include "report/page.hpp"
 
 namespace matmill::report {
@@ -95,6 +97,11 @@ std::string_view name(Status status) {
   return status == Status::ok ? "ok" : status == Status::wrong ? "wrong" : "unsupported";
 }
 
+std::string shape_of(const ResultRow& row) {
+  if (row.mse || row.n == 0) return text("{}x{}", row.m, row.k);
+  return text("{}x{}x{}{}", row.m, row.n, row.k, row.groups == 1 ? "" : text("/{}", row.groups));
+}
+
 std::string to_json(const Report& report) {
   Json file;
   file["schema"] = kReportSchema;
@@ -109,6 +116,29 @@ std::string to_json(const Report& report) {
   for (const ResultRow& row : report.results) {
     results.push_back(fields_of(row));
     if (row.chosen && !row.group_rows.empty()) results.back()["group_rows"] = row.group_rows;
+  }
+  return dump(file, 1) + '\n';
+}
+
+std::string to_json(const Comparison& comparison) {
+  Json file;
+  file["schema"] = "compare/1";
+  file["passes"] = comparison.passes();
+  file["limit"] = or_null(comparison.limit);
+  file["summary"] = comparison.summary();
+  file["warnings"] = comparison.warnings;
+  for (const Change& change : comparison.changes) {
+    const Json row = fields_of(change.row);
+    Json fields;
+    fields["verdict"] = name(change.verdict);
+    for (const char* key : {"suite", "label", "format", "m", "n", "k", "groups", "mode", "backend"})
+      fields[key] = row[key];
+    fields["before_us"] = or_null(change.before_us);
+    fields["after_us"] = or_null(change.after_us);
+    fields["change"] = or_null(change.growth());
+    fields["noise_us"] = change.noise_us;
+    fields["note"] = change.note;
+    file["cases"].push_back(fields);
   }
   return dump(file, 1) + '\n';
 }

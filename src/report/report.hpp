@@ -62,6 +62,9 @@ struct ResultRow {
   std::optional<double> tuned_speedup;  ///< of that row over the chosen one
 };
 
+/// MxNxK/experts
+std::string shape_of(const ResultRow& row);
+
 /// The products of one step of a model on one GPU, summed.
 struct ModelStep {
   std::string format;

@@ -3,12 +3,14 @@
 #include <sys/stat.h>
 
 #include <atomic>
+#include <filesystem>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "core/file.hpp"
 #include "core/text.hpp"
+#include "core/warning.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/shared_library.hpp"
 
@@ -29,11 +31,37 @@ std::string entry_heading(const std::string& key, std::string_view cubin) {
   return text("matmill kernel {} {} {}\n", kEntryVersion, key, hash_of(cubin));
 }
 
-/// A failure shows when the entry is written.
-void create_folders(const std::string& path) {
-  for (auto slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1)) {
-    mkdir(path.substr(0, slash).c_str(), 0777);
-  }
+std::optional<Cubin> cubin_in(const std::optional<std::string>& entry, const std::string& key) {
+  if (!entry) return std::nullopt;
+  const std::string_view cubin = std::string_view(*entry).substr(entry->find('\n') + 1);
+  if (!entry->starts_with(entry_heading(key, cubin))) return std::nullopt;
+  return Cubin(cubin.begin(), cubin.end());
+}
+
+std::string entry_of(const std::string& key, const Cubin& cubin) {
+  const std::string_view bytes(cubin.data(), cubin.size());
+  return entry_heading(key, bytes).append(bytes);
+}
+
+/// The cache's own folder is private, unless its user made it beforehand; `kernels` then has the same readers.
+/// Returns the mode for entries. A failure shows when one is written.
+mode_t create_cache(const std::filesystem::path& kernels) {
+  const std::filesystem::path own = kernels.parent_path();
+  std::error_code ignored;
+  create_directories(own.parent_path(), ignored);
+  mkdir(own.c_str(), 0700);
+  struct stat status = {};
+  stat(own.c_str(), &status);
+  const mode_t mode = others_can_write(status) ? 0700 : status.st_mode & 0755U;
+  mkdir(kernels.c_str(), mode);
+  return mode & 0644U;
+}
+
+bool is_usable(const std::string& folder) {
+  static std::atomic<bool> warned = false;
+  const std::string objection = cache_objection(folder);
+  if (!objection.empty() && !warned.exchange(true)) warn(text("the kernel cache {} is {}", folder, objection));
+  return !folder.empty() && objection.empty();
 }
 
 /// NVRTC does not report its patch level, so the size of its file stands in for that.
@@ -62,16 +90,19 @@ std::string content_key(const CompilerInput& input) {
 std::string KernelStore::path_of(const std::string& key) const { return text("{}/{}.kernel", folder_, key); }
 
 std::optional<Cubin> KernelStore::read(const std::string& key) const {
-  const std::string entry = read_whole_file(path_of(key)).value_or("");
-  const std::string_view cubin = std::string_view(entry).substr(entry.find('\n') + 1);
-  if (!entry.starts_with(entry_heading(key, cubin))) return std::nullopt;
-  return Cubin(cubin.begin(), cubin.end());
+  return cubin_in(read_whole_file(path_of(key)), key);
 }
 
 void KernelStore::write(const std::string& key, const Cubin& cubin) const {
-  const std::string_view bytes(cubin.data(), cubin.size());
-  create_folders(path_of(key));
-  write_file_atomically(path_of(key), entry_heading(key, bytes).append(bytes));
+  std::error_code ignored;  // a failure shows when the entry is written
+  std::filesystem::create_directories(folder_, ignored);
+  replace_file(path_of(key), entry_of(key, cubin), 0644);
+}
+
+std::string cache_objection(const std::string& folder) {
+  struct stat status = {};
+  if (stat(folder.c_str(), &status) != 0 || !others_can_write(status)) return {};
+  return "not used, since other users can write to it; delete it, or name another in MATMILL_CACHE_DIR";
 }
 
 std::string kernel_cache_folder() {
@@ -86,14 +117,20 @@ std::string shipped_kernel_folder() { return own_folder() + "/matmill-kernels"; 
 void keep_cubin(const CompilerInput& input, const Cubin& cubin, const std::string& folder) {
   try {
     require(!folder.empty(), "there is no cache folder");
-    KernelStore(folder).write(cache_key(input), cubin);
+    const mode_t mode = create_cache(folder);
+    require(is_usable(folder), "the cache is not trusted");
+    const std::string key = cache_key(input);
+    replace_file(KernelStore(folder).path_of(key), entry_of(key, cubin), mode);
   } catch (const Error&) {
     ++unkept_kernels;  // a read-only or full cache costs the next process a compilation, and nothing else
   }
 }
 
 Cubin cached_cubin(const CompilerInput& input, const std::string& folder) {
-  if (auto kept = folder.empty() ? std::nullopt : KernelStore(folder).read(cache_key(input))) return std::move(*kept);
+  if (is_usable(folder)) {
+    const std::string key = cache_key(input);
+    if (auto kept = cubin_in(read_own_file(KernelStore(folder).path_of(key)), key)) return std::move(*kept);
+  }
   Cubin cubin = compile(input).cubin;
   keep_cubin(input, cubin, folder);
   return cubin;

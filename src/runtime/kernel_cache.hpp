@@ -33,6 +33,9 @@ class KernelStore {
 /// "kernels" in $MATMILL_CACHE_DIR, else in $XDG_CACHE_HOME/matmill or ~/.cache/matmill; "" if none of those is set.
 std::string kernel_cache_folder();
 
+/// Why the cache in `folder` is neither read nor written; empty if it is. Its entries are code that will run.
+std::string cache_objection(const std::string& folder);
+
 /// "matmill-kernels" beside the library or the command. Its entries go by content_key() alone and need no NVRTC.
 std::string shipped_kernel_folder();
 

@@ -14,11 +14,7 @@ ErrorCode code_of(nvrtcResult result) {
 }
 
 struct Nvrtc {
-  SharedLibrary library{{.title = "NVRTC",
-                         .sonames = toolkit_sonames("libnvrtc"),
-                         .variable = "MATMILL_NVRTC",
-                         .wheel_folder = "cuda_nvrtc",
-                         .remedy = "install the nvidia-cuda-nvrtc wheel or a CUDA toolkit"}};
+  SharedLibrary library{toolkit_library("NVRTC", "libnvrtc", "MATMILL_NVRTC", "cuda-nvrtc")};
   NvrtcInfo info;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator

@@ -4,12 +4,14 @@
 #include <glob.h>
 #include <link.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdlib>
 
 #include "core/file.hpp"
 #include "core/text.hpp"
+#include "core/text_file.hpp"
 #include "runtime/driver.hpp"
 
 namespace matmill {
@@ -39,13 +41,27 @@ std::vector<std::string> package_folders() {
   return folders;
 }
 
+/// PyTorch loads its own copies, which then serve matmill in Python. The command must measure and compile with the
+/// same ones, or its tuning entries and cached kernels would never apply there.
+bool pytorch_has_cuda_12() {
+  for (const std::string& packages : package_folders()) {
+    const std::optional<std::string> facts = read_whole_file(packages + "/torch/version.py");
+    if (!facts) continue;
+    return std::ranges::any_of(lines_of(*facts), [](std::string_view line) {
+      return line.starts_with("cuda") && line.find("= '12.") != std::string_view::npos;
+    });
+  }
+  return false;
+}
+
 /// Each ends in a slash, but for the last, "", which leaves the search to the system's loader.
 std::vector<std::string> search_folders(const LibrarySearch& search) {
   std::vector<std::string> folders;
   if (!search.wheel_folder.empty()) {
     for (const std::string& packages : package_folders()) {
-      folders.push_back(packages + "/nvidia/cu13/lib/");
-      folders.push_back(text("{}/nvidia/{}/lib/", packages, search.wheel_folder));
+      for (const std::string& soname : search.sonames) {
+        folders.push_back(text("{}/nvidia/{}/lib/", packages, soname.ends_with(".13") ? "cu13" : search.wheel_folder));
+      }
     }
     for (const std::string& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), environment("CONDA_PREFIX"),
                                        std::string("/usr/local/cuda")}) {
@@ -57,14 +73,14 @@ std::vector<std::string> search_folders(const LibrarySearch& search) {
 }
 
 void* open_library(const LibrarySearch& search) {
-  for (const std::string& soname : search.sonames) {
-    if (void* held = dlopen(soname.c_str(), kOpenFlags | RTLD_NOLOAD)) return held;
-  }
   if (const std::string chosen = environment(search.variable); !chosen.empty()) {
     if (void* handle = dlopen(chosen.c_str(), kOpenFlags)) return handle;
     const std::string reason = dlerror();
     fail(ErrorCode::unavailable, "cannot load {} from {} ({}); set that to the library's file, or unset it",
          search.title, search.variable, reason);
+  }
+  for (const std::string& soname : search.sonames) {
+    if (void* held = dlopen(soname.c_str(), kOpenFlags | RTLD_NOLOAD)) return held;
   }
   for (const std::string& folder : search_folders(search)) {
     for (const std::string& soname : search.sonames) {
@@ -77,9 +93,16 @@ void* open_library(const LibrarySearch& search) {
 
 }  // namespace
 
-std::vector<std::string> toolkit_sonames(const std::string& stem) {
-  if (driver_version() / 1000 == 12) return {stem + ".so.12"};
-  return {stem + ".so.13", stem + ".so.12"};
+LibrarySearch toolkit_library(const std::string& title, const std::string& stem, const char* variable,
+                              const std::string& wheel) {
+  const bool only_12 = driver_version() / 1000 == 12;
+  std::vector<std::string> sonames = {stem + ".so.12"};
+  if (!only_12) sonames.insert(pytorch_has_cuda_12() ? sonames.end() : sonames.begin(), stem + ".so.13");
+  std::string wheel_folder = wheel;
+  std::ranges::replace(wheel_folder, '-', '_');
+  return {title, sonames, variable, wheel_folder,
+          only_12 ? text("this driver needs CUDA 12's, so install the nvidia-{}-cu12 wheel or a CUDA 12 toolkit", wheel)
+                  : text("install the nvidia-{} wheel or a CUDA toolkit", wheel)};
 }
 
 SharedLibrary::SharedLibrary(const LibrarySearch& search) : handle_(open_library(search)) {

@@ -14,13 +14,14 @@ struct LibrarySearch {
   std::string remedy;                ///< "install the nvidia-cublas wheel or a CUDA toolkit"
 };
 
-/// "libnvrtc.so.13" and "libnvrtc.so.12" for "libnvrtc", without any that is too new for the installed driver.
-std::vector<std::string> toolkit_sonames(const std::string& stem);
+/// For "NVRTC", "libnvrtc" and NVIDIA's wheel "cuda-nvrtc", in the versions that the installed driver can serve.
+LibrarySearch toolkit_library(const std::string& title, const std::string& stem, const char* variable,
+                              const std::string& wheel);
 
 /// A library that stays loaded for the life of the process.
 class SharedLibrary {
  public:
-  /// Takes a copy that the process holds, else the variable's, else one from NVIDIA's wheels, a toolkit or the
+  /// Takes the variable's copy, else one that the process holds, else one from NVIDIA's wheels, a toolkit or the
   /// system. Throws ErrorCode::unavailable.
   explicit SharedLibrary(const LibrarySearch& search);
 

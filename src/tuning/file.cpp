@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cmath>
 #include <map>
@@ -95,6 +96,25 @@ bool replaces(const Entry& newer, const Entry& older) {
          newer.origin.library == older.origin.library && newer.origin.kernels == older.origin.kernels;
 }
 
+/// True also of a line that is damaged, cut short or of another version.
+bool was_written_by_us(std::string_view line) {
+  return line.starts_with('{') && std::ranges::any_of(std::array{kEntryTag, kProblemTag}, [&](const char* tag) {
+           const std::string key = text("\"{}\":", tag);
+           const std::size_t at = line.find(key);
+           if (at == std::string_view::npos) return key.starts_with(line.substr(1));
+           return line.find_first_not_of(' ', at + key.size()) == line.find_first_of("0123456789", at);
+         });
+}
+
+/// A script or a page may quote a line of ours, and a file of ours may hold a few stray ones.
+void require_our_kind(const std::string& path, std::string_view contents) {
+  std::vector<std::string_view> lines = lines_of(contents);
+  std::erase_if(lines, [](std::string_view line) { return line.empty() || line.starts_with('#'); });
+  require(lines.empty() || was_written_by_us(lines.front()) ||
+              2 * std::ranges::count_if(lines, was_written_by_us) > std::ssize(lines),
+          "{} holds something other than tuning entries or recorded problems; name another file", path);
+}
+
 /// Holds the lock of the file that has this name now. Writers replace the file, so a waiter may have to start again.
 class FileLock {
  public:
@@ -120,6 +140,8 @@ class FileLock {
     close(descriptor_);
   }
 
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
  private:
   int descriptor_ = -1;
 };
@@ -144,8 +166,8 @@ Contents parse(std::string_view contents) {
 void merge_into(const std::string& path, std::span<const Entry> entries, std::span<const Recorded> problems) {
   const FileLock lock(path);
   const std::string old = read_text(path);
-  require(old.find("\"matmill_") != std::string::npos || parse(old).bad_lines.empty(),
-          "{} holds something other than tuning entries or recorded problems; name another file", path);
+  require_our_kind(path, old);
+  if (entries.empty() && problems.empty()) return;
   std::map<Signature, int64_t> calls;
   const auto count = [&](const Recorded& recorded) {
     int64_t& total = calls[recorded.problem];
@@ -166,9 +188,23 @@ void merge_into(const std::string& path, std::span<const Entry> entries, std::sp
     if (!line.empty() && parsed.problems.empty() && !replaced) merged.append(line) += '\n';
   }
   for (const Entry& entry : entries) merged += line_of(entry) + '\n';
-  for (const auto& [problem, total] : calls) merged += line_of(problem, total) + '\n';
+  for (const auto& [problem, total] : calls) {
+    if (total > 0) merged += line_of(problem, total) + '\n';
+  }
   require(merged.size() <= kLimit.bytes, "{} would grow past {}; name another file", path, kLimit.words);
   write_file_atomically(path, merged);
+}
+
+void append_to(const std::string& path, const Recorded& problem) {
+  const FileLock lock(path);
+  const off_t size = lseek(lock.descriptor(), 0, SEEK_END);
+  char last = '\n';
+  const bool ends_in_a_line = size > 0 && pread(lock.descriptor(), &last, 1, size - 1) == 1 && last != '\n';
+  const std::string line = text("{}{}\n", ends_in_a_line ? "\n" : "", line_of(problem.problem, problem.calls));
+  require(size + line.size() <= kLimit.bytes, "{} would grow past {}; name another file", path, kLimit.words);
+  if (write_all(lock.descriptor(), line)) return;
+  const int error = errno;
+  fail_to_write(path, ftruncate(lock.descriptor(), size) == 0 ? error : errno);
 }
 
 }  // namespace matmill::tuning

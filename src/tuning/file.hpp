@@ -48,4 +48,7 @@ Contents parse(std::string_view contents);
 /// Throws Error if the file cannot be written, holds something else or would grow too large to be read.
 void merge_into(const std::string& path, std::span<const Entry> entries, std::span<const Recorded> problems = {});
 
+/// Adds one line under the same lock, in a time that does not grow with the file. The next merge adds up its calls.
+void append_to(const std::string& path, const Recorded& problem);
+
 }  // namespace matmill::tuning

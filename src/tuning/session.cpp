@@ -1,91 +1,22 @@
 #include "tuning/session.hpp"
 
-#include <unistd.h>
-
-#include <chrono>
-#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <utility>
 
 #include "core/file.hpp"
 #include "core/problem.hpp"
+#include "core/warning.hpp"
 #include "dispatch/bounded_cache.hpp"
 #include "dispatch/problem_key.hpp"
 #include "matmill/tuning.hpp"
 #include "tuning/choice.hpp"
+#include "tuning/recorder.hpp"
 
 namespace matmill::tuning {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::size_t kChoicesPerGeneration = 8192;
-constexpr std::chrono::seconds kSavingInterval{5};
-
-void warn(const std::string& message) { std::fputs(text("matmill: warning: {}\n", message).c_str(), stderr); }
-
-/// For work that must not stop the program's calls.
-void warning_of_errors(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    warn(error.what());
-  }
-}
-
-/// The program may change its folder while it records.
-std::string absolute(const std::string& path) {
-  const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
-  return resolved ? resolved.get() : path;
-}
-
-class Recorder {
- public:
-  explicit Recorder(const std::string& path) {
-    merge_into(path, {});
-    path_ = absolute(path);
-  }
-
-  void count(const Signature& problem) {
-    std::unique_lock lock(mutex_);
-    forget_parents_calls();
-    ++calls_[problem];
-    if (Clock::now() < next_saving_) return;
-    next_saving_ = Clock::time_point::max();  // stays so if saving fails, which leaves one warning
-    lock.unlock();
-    warning_of_errors([&] { save(); });
-  }
-
-  void save() {
-    const std::lock_guard lock(mutex_);
-    forget_parents_calls();
-    std::vector<Recorded> problems;
-    problems.reserve(calls_.size());
-    for (const auto& [problem, calls] : calls_) problems.push_back({problem, calls});
-    if (!problems.empty()) merge_into(path_, {}, problems);
-    calls_.clear();
-    next_saving_ = is_finished_ ? Clock::time_point::min() : Clock::now() + kSavingInterval;
-  }
-
-  /// Other threads may be in the middle of calls, which then save their own counts.
-  void finish() {
-    is_finished_ = true;
-    save();
-  }
-
- private:
-  void forget_parents_calls() {
-    if (const pid_t process = getpid(); std::exchange(process_, process) != process) calls_.clear();
-  }
-
-  std::string path_;
-  std::atomic<bool> is_finished_ = false;
-  std::mutex mutex_;
-  pid_t process_ = getpid();
-  std::map<Signature, int64_t> calls_;  ///< since the last saving
-  Clock::time_point next_saving_ = Clock::now() + kSavingInterval;
-};
 
 template <class P>
 struct Known {

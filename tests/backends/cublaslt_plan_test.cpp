@@ -206,6 +206,18 @@ TEST(CublasLt, SplitsThatCouldLoseATailAreRecognised) {
   EXPECT_FALSE(may_drop_tail(8192, 3));
 }
 
+TEST(CublasLt, TheAlgorithmThatFailsOnWideOperandsIsLeftOutOnlyThere) {
+  Gemm gemm;
+  gemm.m = 1;
+  gemm.n = (1 << 27) - 1;
+  gemm.k = gemm.x.leading_dimension = 2;
+  gemm.w.leading_dimension = 16;
+  EXPECT_FALSE(fails_at_span(68, gemm));
+  ++gemm.n;
+  EXPECT_TRUE(fails_at_span(68, gemm));
+  EXPECT_FALSE(fails_at_span(13, gemm));
+}
+
 TEST(CublasLt, LoadsWithoutAGpu) {
   try {
     EXPECT_GE(std::stoi(version()), 12);

@@ -84,7 +84,8 @@ TEST(RoutingFile, ABadOneIsRefusedWithItsLine) {
   expect("2147483647 5", "at most 2147483647");
   expect("\n\n", "holds 0 counts");
   expect("0 0", "nothing to multiply");
-  expect("\xFF\xFE\x31", "UTF-16");
+  expect(std::string("\xFF\xFE\x31\0", 4), "UTF-16");
+  expect(std::string("3\n4\n5\0", 6), "line 3: '5' is not a count of rows; write");
   expect(std::string((1 << 20) + 1, ' '), "larger than 1 MiB");
   expect_refusal(flags + folder / "absent", Exit::bad_usage, "No such file");
   expect_refusal(flags + folder.path(), Exit::bad_usage, "Is a directory");

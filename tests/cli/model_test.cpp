@@ -87,6 +87,10 @@ TEST_F(SmallModel, WhatCannotBeDerivedIsNamed) {
   EXPECT_THAT(products(config(R"("hidden_act": "gelu")")), HasSubstr("o 128x128; 1 head 99x128; no the MLPs: hidden_"));
   EXPECT_THAT(products(config(R"("moe_num_experts": 8)")), HasSubstr("o 128x128; 1 head 99x128; no the MLPs"));
   EXPECT_THAT(products(config(R"("mamba_d_state": 8)")), testing::StartsWith("4 gate_up"));
+  EXPECT_THAT(products(config(R"("per_layer_config": {"1": {"head_dim": 64}})")),
+              HasSubstr("meaning of per_layer_config"));
+  EXPECT_THAT(products(config(R"("model_type": "novel")")), HasSubstr("no any product particular to novel"));
+  EXPECT_EQ(products(config(R"("per_layer_config": {}, "model_type": "llama")")), products(config()));
   const auto refused = [](const std::string& flags, const std::string& words) {
     expect_refusal("bench --device cpu " + flags, Exit::bad_usage, words);
   };

@@ -1,6 +1,7 @@
 // Saved results: reading them back, the page, and comparing two runs.
 #include <fcntl.h>
 
+#include <filesystem>
 #include <fstream>
 #include <utility>
 
@@ -27,7 +28,7 @@ class Reports : public testing::Test {
       row.m = row.n = row.k = m;
       row.chosen = true;
       row.time_us = m == 1 ? us : 10;
-      row.ci95_us = ci95_us;
+      row.ci95_us = m == 1 ? ci95_us : 0.05;
     }
     return report;
   }
@@ -72,10 +73,35 @@ TEST_F(Reports, LabelsStayText) {
 TEST_F(Reports, TheGateAllowsForNoise) {
   EXPECT_EQ(compare(timed(104.9, 1)).status, Exit::fine);
   EXPECT_EQ(compare(timed(105.1, 1)).status, Exit::wrong_result);
-  EXPECT_THAT(compare(timed(105.1, 9)).out, HasSubstr("0 slower, 0 faster, 2 within noise"));
+  EXPECT_THAT(compare(timed(101.5, 1), "").out, HasSubstr("0 slower, 0 faster, 2 within noise"));
   EXPECT_THAT(compare(timed(50, 1)).out, HasSubstr("-50.0%"));
   EXPECT_EQ(compare(timed(200, 1), "").status, Exit::fine);
   EXPECT_EQ(compare(timed(100, 1), " --fail-over 0.03").status, Exit::bad_usage);
+}
+
+TEST_F(Reports, TheGateFailsWhatIsTooNoisyToJudge) {
+  for (const double us : {100, 200}) {
+    const Outcome outcome = compare(timed(us, 120));
+    EXPECT_EQ(outcome.status, Exit::wrong_result);
+    EXPECT_THAT(outcome.err, HasSubstr("1 too noisy to judge"));
+  }
+  EXPECT_THAT(compare(timed(200, 120), "").out, HasSubstr("\nnoisy "));
+  EXPECT_EQ(compare(timed(50, 20)).status, Exit::fine);
+}
+
+TEST_F(Reports, AComparisonLeadsWithWhatChangedInEveryForm) {
+  report::Report after = timed(100, 1);
+  after.results[1].time_us = 20;
+  after.results[1].backend = "a|<b>";
+  const Outcome outcome = compare(after, " --json " + folder / "c.json --markdown " + folder / "c.md");
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("^1 slower, 0 faster.*\nslower [^\n]*16x16x16.*\nsame "));
+  const std::vector<Json> cases = Json::read(folder / "c.json")["cases"].items();
+  ASSERT_EQ(cases.size(), 2);
+  EXPECT_EQ(cases[0]["verdict"].string(), "slower");
+  EXPECT_EQ(cases[0]["change"].number(), 1);
+  EXPECT_THAT(read_whole_file(folder / "c.md").value(),
+              testing::AllOf(HasSubstr("| slower | 10.00 | 20.00 | +100.0% |"), HasSubstr(R"(a\|\<b\>)")));
+  EXPECT_THAT(compare(after, " --json " + folder / "b.json").err, HasSubstr("is also an input"));
 }
 
 TEST_F(Reports, TheGateFailsOnLostAndWrongCases) {
@@ -86,6 +112,7 @@ TEST_F(Reports, TheGateFailsOnLostAndWrongCases) {
   wrong.time_us.reset();
   after.results.push_back(wrong);
   EXPECT_THAT(compare(after).err, HasSubstr("0 lost, 1 wrong"));
+  EXPECT_EQ(compare(after, "").status, Exit::wrong_result);
   after.results.resize(1);
   EXPECT_THAT(compare(after).err, HasSubstr("1 lost, 0 wrong"));
   after.results[0].format = "int4";
@@ -105,6 +132,8 @@ TEST_F(Reports, NoOutputReplacesAnInputOrAnotherOutput) {
                  "is also an input");
   expect_refusal(bench + " --tuning " + folder / "rows --json " + folder / "rows", Exit::bad_usage, "is also an input");
   expect_refusal(bench + " --json " + folder / "new --csv " + folder / "./new", Exit::bad_usage, "its own file");
+  std::filesystem::create_symlink("new", folder / "link");
+  expect_refusal(bench + " --json " + folder / "new --csv " + folder / "link", Exit::bad_usage, "its own file");
   EXPECT_EQ(read_whole_file(folder / "rows"), "1 2");
 }
 
@@ -116,6 +145,7 @@ TEST_F(Reports, AFileThatCannotBeWrittenCostsNeitherTheOthersNorTheResults) {
   const std::size_t start = outcome.err.find('/');
   const std::string rescued = outcome.err.substr(start, outcome.err.find(',') - start);
   EXPECT_EQ(report::read_report(rescued).results.size(), 2);
+  EXPECT_EQ(std::filesystem::status(rescued).permissions(), std::filesystem::perms{0600});
   std::remove(rescued.c_str());
 }
 

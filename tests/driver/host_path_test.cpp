@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <set>
 #include <thread>
@@ -15,6 +16,7 @@
 #include "measure/verify/stream.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/shared_library.hpp"
 #include "support/command.hpp"
 #include "support/scratch_folder.hpp"
 
@@ -164,6 +166,44 @@ TEST_F(FakeDriver, OlderCardsAndLibrariesGetOnlyWhatTheyHave) {
   };
   expect_in_new_process([&] { return check_on({.compute_capability = 80}); }, 0, "");
   expect_in_new_process([&] { return check_on({.driver_version = 12020, .cublaslt_version = 120205}); }, 0, "");
+}
+
+TEST_F(FakeDriver, HopperKeepsTheScalesThatAnOldCublasLtWouldEmulate) {
+  const auto expect_choice = [](std::size_t version, Backend expected) {
+    fake::machine().cublaslt_version = version;
+    measure::Case spec = dense_case(Format::fp8_block, 4096, 4096, 4096);
+    spec.out_type = DType::f32;
+    measure::Memory memory(kCard, measure::Memory::Kind::pretend);
+    EXPECT_EQ(explain(measure::ProductWorkload(spec, memory).problem()).backend, expected);
+    return 0;
+  };
+  expect_in_new_process([&] { return expect_choice(120804, Backend::hopper); }, 0, "");
+  expect_in_new_process([&] { return expect_choice(130100, Backend::cublaslt); }, 0, "");
+}
+
+TEST_F(FakeDriver, ADriverForCuda12IsToldOfItsOwnLibraries) {
+  const auto ask = [] {
+    fake::machine().driver_version = 12080;
+    const LibrarySearch search = toolkit_library("NVRTC", "libnvrtc", "MATMILL_NVRTC", "cuda-nvrtc");
+    EXPECT_THAT(search.sonames, testing::ElementsAre("libnvrtc.so.12"));
+    EXPECT_THAT(search.remedy, HasSubstr("nvidia-cuda-nvrtc-cu12"));
+    EXPECT_EQ(command("info").out.find("too old to load") != std::string::npos, CUDA_VERSION >= 13000);
+    return 0;
+  };
+  expect_in_new_process(ask, 0, "");
+}
+
+TEST_F(FakeDriver, TheLibrariesOfAnInstalledPyTorchComeFirst) {
+  const ScratchFolder environment;
+  const std::string torch = environment / "lib/python3.12/site-packages/torch";
+  std::filesystem::create_directories(torch);
+  setenv("VIRTUAL_ENV", environment.path().c_str(), 1);
+  for (const int major : {12, 13}) {
+    write_file_atomically(torch + "/version.py", text("debug = False\ncuda: Optional[str] = '{}.0'\n", major));
+    EXPECT_EQ(toolkit_library("cuBLASLt", "libcublasLt", "", "cublas").sonames.front(),
+              text("libcublasLt.so.{}", major));
+  }
+  unsetenv("VIRTUAL_ENV");
 }
 
 TEST_F(FakeDriver, TheSampleForSanitizersLaunchesEveryFamilyOfKernels) {

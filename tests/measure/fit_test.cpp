@@ -163,7 +163,7 @@ TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
   sweep.device["name"] = "NVIDIA H200";
   EXPECT_THAT(cli::command("fit " + good + " " + saved("other.json", sweep)).out,
               testing::AllOf(HasSubstr(kCard.name + " and NVIDIA H200"), testing::ContainsRegex("fp8-block +30 ")));
-  cli::expect_refusal("fit " + good + " -o " + good, cli::Exit::bad_usage, "holds the results");
+  cli::expect_refusal("fit " + good + " -o " + good, cli::Exit::bad_usage, "is also an input");
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -66,6 +67,18 @@ def test_the_variables_record_until_exit_and_warn_once(tmp_path):
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=variables, capture_output=True, check=True)
     assert done.stderr.count(b"matmill: warning: tuning.jsonl: line 1 is ignored") == 1
     assert [line["calls"] for line in lines_of(tmp_path / "problems.jsonl")] == [4]
+
+
+def test_a_forked_worker_leaves_all_its_counts(tmp_path):
+    def work():
+        matmill.record_problems(tmp_path / "problems.jsonl")
+        for _ in range(3):
+            matmill.linear(torch.ones(2, 8), torch.ones(2, 8))
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    assert [line["calls"] for line in lines_of(tmp_path / "problems.jsonl")] == [3]
 
 
 def test_two_ranks_of_torchrun_share_the_problems(tmp_path):

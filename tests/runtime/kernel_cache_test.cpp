@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <functional>
 #include <thread>
 
@@ -62,6 +63,52 @@ TEST(AtomicFile, ReplacesAFileThroughALinkAndKeepsItsMode) {
   EXPECT_EQ(file.st_mode & 0777U, 0600U);
   EXPECT_THAT([&] { write_file_atomically(folder / "missing/report", ""); },
               ThrowsMessage<Error>(HasSubstr("missing/report: No such file")));
+}
+
+mode_t mode_of(const std::string& path) {
+  struct stat file = {};
+  stat(path.c_str(), &file);
+  return file.st_mode & 0777U;
+}
+
+TEST(AtomicFile, ANewFileFollowsTheUmaskAndALinkToNothing) {
+  const ScratchFolder folder;
+  ASSERT_EQ(symlink("report", (folder / "link").c_str()), 0);
+  const mode_t before = umask(027);
+  write_file_atomically(folder / "link", "new");
+  umask(before);
+  EXPECT_EQ(read_whole_file(folder / "report"), "new");
+  EXPECT_EQ(mode_of(folder / "report"), 0640U);
+}
+
+TEST(KernelCache, IsPrivateUnlessItsFolderWasMadeForOthers) {
+  const ScratchFolder folder;
+  const mode_t before = umask(0);
+  mkdir((folder / "deployed").c_str(), 0755);
+  mkdir((folder / "open").c_str(), 0777);
+  for (const auto& [name, mode] : {std::pair{"new", 0700U}, {"deployed", 0755U}, {"open", 0700U}}) {
+    const std::string kernels = folder / name + "/kernels";
+    keep_cubin(small_kernel(), {'k'}, kernels);
+    EXPECT_EQ(mode_of(kernels), mode) << name;
+    EXPECT_EQ(mode_of(std::filesystem::directory_iterator(kernels)->path()), mode & 0644U) << name;
+  }
+  umask(before);
+  EXPECT_EQ(mode_of(folder / "new"), 0700U);
+}
+
+TEST(KernelCache, WhatOthersCanWriteIsNotTrusted) {
+  const ScratchFolder folder;
+  const Cubin marker = {'k'};
+  keep_cubin(small_kernel(), marker, folder.path());
+  const std::string entry = folder / folder.list().at(0);
+  chmod(folder.path().c_str(), 0770);
+  EXPECT_NE(cached_cubin(small_kernel(), folder.path()), marker);
+  EXPECT_THAT(cache_objection(folder.path()), HasSubstr("other users can write"));
+  chmod(folder.path().c_str(), 0700);
+  EXPECT_EQ(cached_cubin(small_kernel(), folder.path()), marker);
+  chmod(entry.c_str(), 0666);
+  EXPECT_NE(cached_cubin(small_kernel(), folder.path()), marker);
+  EXPECT_EQ(mode_of(entry) & 022U, 0U);
 }
 
 TEST(KernelCache, TheKeyCoversSourceHeadersAndOptions) {
@@ -145,7 +192,7 @@ TEST(KernelCache, EightProcessesRaceAndOneIsKilledWhileWriting) {
     return gets_good_kernel();
   };
   ASSERT_EQ(WTERMSIG(status_of(in_child_process(dies_writing))), SIGKILL);
-  ASSERT_THAT(folder.list(), ElementsAre(EndsWith(".tmp")));
+  ASSERT_THAT(folder.list(), ElementsAre(HasSubstr(".tmp-")));
 
   const pid_t victim = in_child_process(dies_writing);
   std::vector<pid_t> ranks(7);
@@ -185,6 +232,8 @@ TEST(SharedLibrary, SaysWhatIsMissingAndHonoursItsVariable) {
   EXPECT_THAT(open().find("nvrtcVersion"), Not(nullptr));
   void (*function)() = nullptr;
   EXPECT_THROW(open().bind(function, "absent"), Error);
+  const LibrarySearch held = {"The C library", {"libc.so.6"}, search.variable, "", ""};
+  EXPECT_EQ(SharedLibrary(held).path(), nvrtc_info().path);
   unsetenv(search.variable);
 }
 

@@ -20,6 +20,7 @@
 namespace matmill::tuning {
 namespace {
 
+using namespace std::string_literals;
 using testing::HasSubstr;
 
 constexpr Device kCpu = Device::cpu();
@@ -159,10 +160,40 @@ TEST_F(TuningFile, DamagedLinesCostOnlyThemselves) {
 }
 
 TEST_F(TuningFile, SomeOtherFileIsLeftAlone) {
-  write_file_atomically(path, "notes\n");
-  EXPECT_THROW(add(entry_for(product(1), "fast")), Error);
-  EXPECT_THROW(record_problems(path), Error);
-  EXPECT_EQ(read_text(path), "notes\n");
+  add(entry_for(product(1), "fast"));
+  const std::string quoting = "An entry:\n\n    " + read_text(path);
+  for (const std::string& other : {"notes\n"s, quoting, "def f(m):\n    return m[\"matmill_tuning\"]\n"s,
+                                   R"({"matmill_tuning": "h100.jsonl", "ranks": 8})"s}) {
+    write_file_atomically(path, other);
+    EXPECT_THROW(add(entry_for(product(1), "fast")), Error);
+    EXPECT_THROW(record_problems(path), Error);
+    EXPECT_EQ(read_text(path), other);
+  }
+}
+
+TEST_F(TuningFile, ARecordingOutlivesWorkersThatEndWithoutNotice) {
+  const auto calls_at = [&](int64_t m) {
+    int64_t calls = 0;
+    for (const Recorded& recorded : contents().problems) calls += recorded.problem.m == m ? recorded.calls : 0;
+    return calls;
+  };
+  record_problems(path);
+  for (int i = 0; i < 3; ++i) matmul(product(1));
+  const pid_t brief = fork();
+  if (brief == 0) {
+    matmul(product(2));
+    _exit(0);
+  }
+  const pid_t idle = fork();
+  if (idle == 0) {
+    for (int i = 0; i < 5; ++i) matmul(product(3));
+    while (true) pause();
+  }
+  for (int i = 0; i < 3000 && calls_at(3) < 5; ++i) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  kill(idle, SIGTERM);
+  for (const pid_t worker : {brief, idle}) waitpid(worker, nullptr, 0);
+  record_problems("");
+  EXPECT_THAT((std::array{calls_at(1), calls_at(2), calls_at(3)}), testing::ElementsAre(3, 1, 5));
 }
 
 TEST_F(TuningFile, EightWritersLoseNothing) {
@@ -224,13 +255,15 @@ TEST_F(TuningFile, AFullDiskOrAKillLeavesItAsItWas) {
 }
 
 TEST_F(TuningFile, ARecordingOnAFullDiskSaysSoAndKeepsItsEarlierCounts) {
-  for (const bool is_full : {false, true}) {
-    record_problems(path);
-    matmul(product(3));
-    const auto stop = [] { return matmill_record_problems(nullptr); };
-    EXPECT_EQ(is_full ? with_room_for(10, stop) : stop(), is_full ? MATMILL_UNAVAILABLE : MATMILL_OK);
-    EXPECT_EQ(contents().problems.at(0).calls, 1);
-  }
+  record_problems(path);
+  matmul(product(3));
+  const std::string before = read_text(path);
+  const auto call_and_stop = [] {
+    matmul(product(4));
+    return matmill_record_problems(nullptr);
+  };
+  EXPECT_EQ(with_room_for(before.size() + 10, call_and_stop), MATMILL_UNAVAILABLE);
+  EXPECT_EQ(read_text(path), before);
 }
 
 TEST_F(TuningFile, AnEndlessFileAndADeepLineAreRefused) {

@@ -17,6 +17,7 @@
 #include "measure/bench.hpp"
 #include "measure/cases/dice.hpp"
 #include "measure/cases/suites.hpp"
+#include "measure/cases/tunableop.hpp"
 #include "measure/tune/jobs.hpp"
 #include "measure/tune/problem_file.hpp"
 #include "support/command.hpp"
@@ -203,6 +204,29 @@ TEST(ProblemFile, TunableOpKeepsItsLayouts) {
                                      "fp16 8x24x16 bias=f16 x.padding=4 w.transposed w.padding=8 out.padding=16",
                                      "tf32 8x24x16 batches=3 x.transposed x.padding=2 w.transposed",
                                      "fp32 8x24x16 x.transposed", "fp8-row 8x32x16 x=e5m2 out=f16 bias=bf16"));
+}
+
+TEST(ProblemFile, TunableOpGivesItsScalingsAndEpilogues) {
+  const auto scaled = [](const char* w, const char* scalings, const char* rest) {
+    return text(
+        "ScaledGemmTunableOp_{0}_{0}_Half_TN,tn_256_8_128_ld_128_128_256_a_{0}_b_{0}_c_Half_as_Float_bs_Float_{1}_"
+        "dscale_0_{2}",
+        w, scalings, rest);
+  };
+  const std::vector<std::pair<std::string, const char*>> lines = {
+      {scaled("Float8_e4m3fn", "ast_0_bst_0", "fast_0_bias_None"), "fp8-tensor 8x256x128 out=f16"},
+      {scaled("Float8_e4m3fn", "ast_1_bst_1", "fast_1_bias_Half"),
+       "fp8-row 8x256x128 out=f16 bias=f16 fast-accumulation"},
+      {scaled("Float8_e4m3fn", "ast_5_bst_4", "fast_0_bias_None"), "fp8-block 8x256x128 out=f16"},
+      {scaled("Float4_e2m1fn_x2", "ast_2_bst_2", "fast_0_bias_None_swz_1_1"), "nvfp4 8x256x128 out=f16"},
+      {scaled("Float4_e2m1fn_x2", "ast_3_bst_3", "fast_0_bias_None"), "mxfp4 8x256x128 out=f16"},
+      {"GemmAndBiasTunableOp_Half_TN,tn_24_8_16_act_GELU", "fp16 8x24x16 bias=f16 gelu-tanh"},
+      {"GemmAndBiasTunableOp_Half_TN,tn_24_8_16_act_RELU", "fp16 8x24x16 bias=f16"},
+      {"GemmAndBiasTunableOp_Half_TN,tn_24_8_16_bias_None", "fp16 8x24x16"},
+      {"GemmTunableOp_float_TN,tn_24_8_16_compute_bf16x9_r", "fp32 8x24x16"}};
+  for (const auto& [line, expected] : lines) EXPECT_EQ(summary(measure::tunableop_case(line).value()), expected);
+  EXPECT_THAT([&] { measure::tunableop_case(scaled("Float8_e4m3fn", "ast_4_bst_4", "fast_0")); },
+              testing::ThrowsMessage<Error>(HasSubstr("no format with the scalings ast_4 and bst_4")));
 }
 
 TEST(ProblemFile, ABadLineHasItsNumberAndReason) {

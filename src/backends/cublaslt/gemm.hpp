@@ -57,4 +57,13 @@ constexpr bool may_drop_tail(std::int64_t k, std::int64_t splits) {
 /// cuBLASLt 13.1 has for operands that are not aligned to 16 bytes.
 constexpr bool rounds_before_bias(std::int32_t algorithm_id) { return algorithm_id == 23 || algorithm_id == 24; }
 
+/// Whether an algorithm fails once an operand spans 2^31 elements. cuBLASLt 13.6.0 proposes one that does. Without it,
+/// a later route copies the operand in panels.
+constexpr bool fails_at_span(std::int32_t algorithm_id, const Gemm& gemm) {
+  const auto is_wide = [&](const Matrix& matrix, std::int64_t rows) {
+    return matrix.leading_dimension * (matrix.row_major ? rows : gemm.k) > INT32_MAX;
+  };
+  return algorithm_id == 68 && (is_wide(gemm.w, gemm.n) || is_wide(gemm.x, gemm.m));
+}
+
 }  // namespace matmill::cublaslt

@@ -21,11 +21,7 @@ constexpr std::uint64_t kWorkspaceLimit = std::uint64_t{32} << 20;  // what NVID
 #define MATMILL_BOUND(member, symbol) decltype(&symbol) member = bound<decltype(symbol)>(#symbol)
 
 class Api {
-  SharedLibrary library_{{.title = "cuBLASLt",
-                          .sonames = toolkit_sonames("libcublasLt"),
-                          .variable = "MATMILL_CUBLASLT",
-                          .wheel_folder = "cublas",
-                          .remedy = "install the nvidia-cublas wheel or a CUDA toolkit"}};
+  SharedLibrary library_{toolkit_library("cuBLASLt", "libcublasLt", "MATMILL_CUBLASLT", "cublas")};
 
   template <class Function>
   Function* bound(const char* symbol) const {
@@ -239,10 +235,8 @@ std::vector<Algorithm> Operation::Descriptors::ask(cublasLtReductionScheme_t red
     const cublasLtMatmulHeuristicResult_t& result = results[i];
     if (result.state != CUBLAS_STATUS_SUCCESS) continue;
     if (may_drop_tail(gemm.k, setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM))) continue;
-    if (gemm.has_bias && gemm.out.type != DType::f32 &&
-        rounds_before_bias(setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_ID))) {
-      continue;
-    }
+    const auto id = setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_ID);
+    if ((gemm.has_bias && gemm.out.type != DType::f32 && rounds_before_bias(id)) || fails_at_span(id, gemm)) continue;
     usable.push_back(
         {std::bit_cast<decltype(Algorithm::opaque)>(result.algo), result.workspaceSize, name_of(result.algo)});
   }
@@ -270,6 +264,15 @@ void Operation::launch(const Gemm& gemm, const Algorithm& algorithm, void* works
                    algorithm.workspace_bytes, static_cast<cudaStream_t>(stream));
   if (status == CUBLAS_STATUS_SUCCESS) return;
   check(status, text("cublasLtMatmul for {}x{}x{} with {}", gemm.m, gemm.n, gemm.k, algorithm.name).c_str());
+}
+
+bool has_fp8_arithmetic(const Problem& problem) {
+  if (problem.x.values.type == DType::e5m2 && problem.w.values.type == DType::e5m2) return false;
+  try {
+    return problem.w.encoding == Encoding::fp8_tensor || api().get_version() >= version_needed(ScaleMode::per_row);
+  } catch (const Error&) {
+    return true;  // a missing library is offer()'s to report
+  }
 }
 
 std::string version() {

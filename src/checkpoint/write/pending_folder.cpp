@@ -15,8 +15,10 @@ PendingFolder::PendingFolder(const std::string& path) : path_(fs::weakly_canonic
   require(!exists || (fs::is_directory(path_) && fs::is_empty(path_)),
           "{} exists already; remove it, or name another folder", path);
   // An existing folder may be a mount point, which cannot be replaced and whose parent is on another disk.
-  temporary_ = temporary_name(exists ? path_ / "unfinished" : path_);
-  fs::create_directories(temporary_);
+  std::string name = (exists ? path_ / "unfinished" : path_).string() + ".tmp-XXXXXX";
+  fs::create_directories(path_.parent_path());
+  if (mkdtemp(name.data()) == nullptr) fail_to_write(path, errno);
+  temporary_ = name;
 }
 
 PendingFolder::~PendingFolder() {

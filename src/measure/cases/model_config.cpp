@@ -16,7 +16,14 @@ using std::int64_t;
 constexpr int64_t kMostSize = 1 << 24;
 constexpr int64_t kMostLayers = 1 << 16;
 
-bool is_off(const Json& value) { return is_among(value.dump(), {"null", "0", "0.0", "false", "[]", "\"\""}); }
+bool is_off(const Json& value) { return is_among(value.dump(), {"null", "0", "0.0", "false", "[]", "{}", "\"\""}); }
+
+/// Those whose layers the keys below describe whole. Another may have products that no key tells of.
+bool is_known_family(std::string_view type) {
+  return is_among(type, {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl_text",
+                         "deepseek_v2", "deepseek_v3", "gpt_oss", "gemma", "gemma2", "gemma3_text", "phi", "phi3",
+                         "gpt_neox", "starcoder2", "nemotron"});
+}
 
 class Derivation {
  public:
@@ -33,6 +40,12 @@ class Derivation {
     add_attention();
     add_feed_forward();
     add_head();
+    understands("layers of their own shape, and further projections",
+                {"per_layer", "altup", "laurel", "hc_", "compress_r", "mtp_", "lora_rank", "adapter"},
+                {"q_lora_rank", "kv_lora_rank"});
+    if (!type_.empty() && !is_known_family(type_)) {
+      leave_out(text("any product particular to {:.40}", type_), "only Transformers knows that family's layers");
+    }
     for (const std::string& key : root_.keys()) {
       if (key.ends_with("_config") && contains_any(key, {"vision", "audio", "encoder"}) && root_[key].is_object()) {
         leave_out(key, "only the language model is read");
@@ -81,7 +94,8 @@ class Derivation {
   void add_attention() {
     if (!understands("attention",
                      {"mamba", "ssm", "hybrid", "linear_", "kv_heads", "kv_channels", "kv_shared", "multi_query",
-                      "cross_attention", "output_gate", "_head_dim", "block_configs", "block_type"},
+                      "cross_attention", "output_gate", "_head_dim", "block_configs", "block_type", "k_eq_v",
+                      "global_key_value", "o_groups", "o_lora_rank"},
                      {"qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim", "index_head_dim"})) {
       return;
     }
@@ -147,11 +161,12 @@ class Derivation {
   }
 
   void add_feed_forward() {
-    if (!understands("the MLPs",
-                     {"expert", "moe", "intermediate", "ffn", "dense", "mlp_layer", "hybrid", "block_configs"},
-                     {"intermediate_size", "moe_intermediate_size", "n_routed_experts", "num_local_experts",
-                      "num_experts", "num_experts_per_tok", "experts_per_token", "n_shared_experts",
-                      "shared_expert_intermediate_size", "first_k_dense_replace", "moe_layer_freq"})) {
+    if (!understands(
+            "the MLPs",
+            {"expert", "moe", "intermediate", "ffn", "dense", "mlp_layer", "hybrid", "block_configs", "wide_mlp"},
+            {"intermediate_size", "moe_intermediate_size", "n_routed_experts", "num_local_experts", "num_experts",
+             "num_experts_per_tok", "experts_per_token", "n_shared_experts", "shared_expert_intermediate_size",
+             "first_k_dense_replace", "moe_layer_freq"})) {
       return;
     }
     const std::string activation = config_["hidden_act"].name_or("missing");

@@ -32,9 +32,9 @@ std::int32_t count_in(const std::string& word, const Line& line, const std::stri
                         count == std::floor(count);
   const std::string last_digits = word.substr(word.find('.') + 1);
   require(is_count && !(is_thousand(last_digits) && last_digits[0] == '0'),
-          "{}, line {}: '{}' is not a count of rows; write a whole number from 0 to 2147483647 for each expert, "
+          "{}, line {}: '{:.24}' is not a count of rows; write a whole number from 0 to 2147483647 for each expert, "
           "without a thousands separator, and start a heading with #",
-          path, line.number, word.substr(0, 24));
+          path, line.number, word.c_str());
   return static_cast<std::int32_t>(count);
 }
 
@@ -54,7 +54,6 @@ bool skips_a_cell(std::string_view line) {
 }
 
 std::vector<Line> filled_lines(std::string_view contents, const std::string& path) {
-  require(contents.find('\0') == std::string_view::npos, "{} is not UTF-8 text", path);
   std::vector<Line> lines;
   for (int number = 0; const std::string_view whole : lines_of(contents)) {
     ++number;
