@@ -20,7 +20,7 @@ include(cmake/cuda_headers.cmake)
 include(cmake/dependencies.cmake)
 
 # The quantizers give the same bits as the GPU only if no multiply and add are fused behind their back.
-add_compile_options(-Wall -Wextra -ffp-contract=off)
+add_compile_options(-Wall -Wextra -Wswitch-enum -ffp-contract=off)
 
 set(generated_dir ${PROJECT_BINARY_DIR}/generated)
 configure_file(src/core/version.hpp.in ${generated_dir}/core/version.hpp)

@@ -89,6 +89,31 @@ typedef struct matmill_storage {
   int32_t reserved[7];
 } matmill_storage;
 
+/* What the library knows of an encoding. A set of types has bit t for each matmill_dtype t. */
+typedef struct matmill_encoding_traits {
+  const char* name;
+  uint32_t value_types, scale_types;
+  int32_t block_rows, block_cols; /* the values that share a scale; 0 for all */
+  int32_t grouped;                /* a block has group_size columns instead */
+  int32_t zero_points;            /* it may be asymmetric */
+  int32_t tensor_scale;
+  int32_t packs;
+  int32_t reserved[6];
+} matmill_encoding_traits;
+
+/* A pairing of x and w that the products take. */
+typedef struct matmill_format_traits {
+  const char* name;
+  matmill_encoding x, w;
+  uint32_t plain_types;   /* of a plain x, and of a plain w */
+  uint32_t other_weights; /* bit e for each matmill_encoding e that may stand in for w */
+  int32_t reserved[10];
+} matmill_format_traits;
+
+/* The tables are static. That of encodings is indexed by matmill_encoding. */
+matmill_status matmill_encodings(const matmill_encoding_traits** table, size_t* count);
+matmill_status matmill_formats(const matmill_format_traits** table, size_t* count);
+
 matmill_status matmill_matrix(const void* data, matmill_dtype type, int64_t rows, int64_t cols, matmill_tensor* result);
 matmill_status matmill_transposed(const matmill_tensor* tensor, matmill_tensor* result);
 matmill_status matmill_describe(const matmill_storage* storage, int64_t batches, int64_t rows, int64_t cols,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from matmill._native import abi
+from matmill._native.formats import ENCODING_NAMES
 from matmill._native.layout import DTYPES, VIEW_NAMES, Layout
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor
@@ -69,7 +70,7 @@ def _weight(loaded: abi.LoadedWeight, device: torch.device) -> Weight:
         return host.to(device)
 
     tensor, shape = loaded.tensor, loaded.shape[: loaded.dimensions]
-    format, value_type = abi.ENCODINGS[tensor.encoding], abi.TYPES[tensor.values.type]
+    format, value_type = ENCODING_NAMES[tensor.encoding], abi.TYPES[tensor.values.type]
     if format == "plain":
         return copy(tensor.values.data, shape, DTYPES[value_type])
     if format == "int4":

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from matmill._arguments import FLOATS, FP8, check_choice, check_dims, check_dtype, check_tensor
 from matmill._native import abi, conversions
-from matmill._native.layout import FOUR_BIT, TYPE_NAMES, Layout, check_parts, parse_layout
+from matmill._native.formats import ENCODING_NAMES, FOUR_BIT
+from matmill._native.layout import TYPE_NAMES, Layout, check_parts, parse_layout
 from matmill._native.options import Recipe, int4_layout, target_layout
 from matmill._ops.dispatch import needs_dispatcher
 from matmill._tensor import QuantizedTensor, operand_of
 
-_QUANTIZED = abi.ENCODINGS[1:]
+_QUANTIZED = ENCODING_NAMES[1:]
 _MATRICES = "[rows, columns] or [experts, rows, columns]"
 
 

@@ -71,11 +71,32 @@ matmill_status derive(Tensor (*derivation)(const Tensor&), const matmill_tensor*
   return guarded([&] { not_null(result, "result") = to_c(derivation(required(tensor, "tensor"))); });
 }
 
+template <const auto& kRows, class C>
+matmill_status table_in_c(const C** table, size_t* count) {
+  return guarded([&] {
+    static const auto rows = [] {
+      std::array<C, kRows.size()> converted{};
+      std::ranges::transform(kRows, converted.begin(), [](auto row) { return to_c(traits(row)); });
+      return converted;
+    }();
+    not_null(table, "table") = rows.data();
+    not_null(count, "count") = rows.size();
+  });
+}
+
 }  // namespace
 
 const char* matmill_last_error() { return last_error.data(); }
 
 const char* matmill_version() { return kVersion; }
+
+matmill_status matmill_encodings(const matmill_encoding_traits** table, size_t* count) {
+  return table_in_c<kEncodings>(table, count);
+}
+
+matmill_status matmill_formats(const matmill_format_traits** table, size_t* count) {
+  return table_in_c<kFormats>(table, count);
+}
 
 matmill_status matmill_matrix(const void* data, matmill_dtype type, int64_t rows, int64_t cols,
                               matmill_tensor* result) {

@@ -11,7 +11,7 @@ constexpr bool same(Enum value, int constant) {
 }
 
 // The enumerations are converted by cast, so they must keep the same order.
-static_assert(same(DType::i64, MATMILL_I64) && same(Encoding::mxfp4, MATMILL_ENCODING_MXFP4));
+static_assert(same(DType::i64, MATMILL_I64) && same(kEncodings.back(), MATMILL_ENCODING_MXFP4));
 static_assert(same(Backend::mma, MATMILL_BACKEND_MMA) && same(Grouping::masked, MATMILL_GROUPING_MASKED));
 static_assert(same(Activation::reglu2, MATMILL_ACTIVATION_REGLU2));
 static_assert(same(ScaleRule::deepgemm_2025, MATMILL_SCALE_DEEPGEMM_2025));
@@ -23,6 +23,7 @@ static_assert(sizeof(matmill_view) == 40 && sizeof(matmill_tensor) == 256 && siz
 static_assert(sizeof(matmill_problem) == 1016 && sizeof(matmill_moe_problem) == 1320 && sizeof(matmill_call) == 152);
 static_assert(sizeof(matmill_explanation) == 56 && sizeof(matmill_quantize_options) == 128);
 static_assert(sizeof(matmill_moe_call) == 208);
+static_assert(sizeof(matmill_encoding_traits) == 64 && sizeof(matmill_format_traits) == 64);
 
 template <class C>
 void require_unreserved(const C& value, const char* type) {
@@ -100,6 +101,28 @@ matmill_tensor to_c(const Tensor& tensor) {
           .asymmetric = tensor.asymmetric ? 1 : 0,
           .packed = tensor.packed ? 1 : 0,
           .tensor_scale_per_row = tensor.tensor_scale_per_row ? 1 : 0,
+          .reserved = {}};
+}
+
+matmill_encoding_traits to_c(const EncodingTraits& row) {
+  return {.name = row.name,
+          .value_types = row.value_types,
+          .scale_types = row.scale_types,
+          .block_rows = row.block.rows,
+          .block_cols = row.block.cols,
+          .grouped = row.grouped ? 1 : 0,
+          .zero_points = row.zero_points ? 1 : 0,
+          .tensor_scale = row.outer == OuterScale::tensor_scale ? 1 : 0,
+          .packs = row.packs ? 1 : 0,
+          .reserved = {}};
+}
+
+matmill_format_traits to_c(const FormatTraits& row) {
+  return {.name = row.name,
+          .x = static_cast<matmill_encoding>(row.x),
+          .w = static_cast<matmill_encoding>(row.w),
+          .plain_types = row.plain_types,
+          .other_weights = row.other_weights,
           .reserved = {}};
 }
 

@@ -1,6 +1,7 @@
 // Between the C ABI's structs and the C++ API's.
 #pragma once
 
+#include "core/formats.hpp"
 #include "core/text.hpp"
 #include "matmill/matmill.h"
 #include "matmill/quantize.hpp"
@@ -18,6 +19,8 @@ Context from_c(const matmill_context& context);
 QuantizeOptions from_c(const matmill_quantize_options& options);
 
 matmill_tensor to_c(const Tensor& tensor);
+matmill_encoding_traits to_c(const EncodingTraits& row);
+matmill_format_traits to_c(const FormatTraits& row);
 
 template <class T>
 T& not_null(T* pointer, const char* argument) {

@@ -18,23 +18,11 @@ constexpr std::string_view kSource = "the source";
 constexpr std::string_view kTarget = "the target";
 constexpr int kLargestMargin = 24;
 
-bool is_e2m1(Encoding encoding) { return encoding == Encoding::nvfp4 || encoding == Encoding::mxfp4; }
-
 void validate_rule(Encoding encoding, ScaleRule rule) {
-  const auto expect = [&](bool holds, std::string_view rules) {
-    require(holds || rule == ScaleRule::automatic, "scale rule {} does not apply to {}, which takes {}", name(rule),
-            name(encoding), rules);
-  };
-  if (encoding == Encoding::nvfp4) {
-    expect(is_between(rule, ScaleRule::static_6, ScaleRule::abs_max), "static_6, static_4, mse, mae or abs_max");
-  } else if (encoding == Encoding::mxfp4) {
-    expect(is_between(rule, ScaleRule::static_6, ScaleRule::static_4) || rule == ScaleRule::ocp_floor,
-           "static_6, static_4 or ocp_floor");
-  } else if (is_between(encoding, Encoding::fp8_row, Encoding::fp8_block)) {
-    expect(is_between(rule, ScaleRule::ue8m0, ScaleRule::deepgemm_2025), "automatic, ue8m0 or deepgemm_2025");
-  } else {
-    expect(false, "only automatic");
-  }
+  const uint32_t rules = kSetOf<ScaleRule::automatic> | quantizing::cpu::rule_choice(encoding).offered;
+  if (contains(rules, rule)) return;
+  fail(ErrorCode::invalid_argument, "scale rule {} does not apply to {}, which takes {}", name(rule), name(encoding),
+       alternatives<ScaleRule>(rules));
 }
 
 void validate_delayed(const QuantizeOptions& options) {
@@ -62,7 +50,7 @@ void validate_options(const Tensor& target, const QuantizeOptions& options) {
            "stochastic_unbiased rounding", "nvfp4");
   only_for(options.hadamard, is_e2m1(encoding), "the Hadamard transform", "nvfp4 and mxfp4");
   only_for(options.square_blocks, is_e2m1(encoding), "square_blocks", "nvfp4 and mxfp4");
-  only_for(options.amax != nullptr, quantizing::cpu::has_tensor_amax(encoding), "a given amax", "nvfp4 and fp8-tensor");
+  only_for(options.amax != nullptr, has_batch_scale(encoding), "a given amax", "nvfp4 and fp8-tensor");
   only_for(options.delayed.scale != nullptr, encoding == Encoding::fp8_tensor, "delayed scaling", "fp8-tensor");
   require(!options.hadamard || target.cols % kRun == 0,
           "the Hadamard transform needs a multiple of {} columns, not {}; pad the rows with zeros", kRun, target.cols);
@@ -102,7 +90,7 @@ void validate_quantize(const Tensor& source, const Tensor& target, const Quantiz
   require(!target.packed, "the target is packed; quantize into the canonical layout, then call pack");
   require(!target.tensor_scale_per_row,
           "the target has a tensor scale for each row; quantize the parts one by one, then join them");
-  require(target.encoding != Encoding::nvfp4 || target.tensor_divisor == divisor_for(options),
+  require(!has_tensor_scale(target.encoding) || target.tensor_divisor == divisor_for(options),
           "the target has tensor divisor {}, but these options need {}; describe_quantized() sets it",
           target.tensor_divisor, divisor_for(options));
 }
@@ -117,7 +105,7 @@ bool has_work(const Tensor& source, const Tensor& target) {
 
 /// An empty tensor can still have a scale per batch or per row, and a product multiplies its zeros by them.
 void clear_outer_scales(Device device, const Tensor& target, void* stream) {
-  const View& view = target.encoding == Encoding::nvfp4 ? target.tensor_scale : target.scales;
+  const View& view = outer_scale_view(target);
   if (!has_outer_scale(target.encoding) || view.data == nullptr) return;
   const int64_t rows = outer_scale_rows(target);
   if (target.batches == 0 || rows == 0) return;
@@ -127,7 +115,7 @@ void clear_outer_scales(Device device, const Tensor& target, void* stream) {
 
 Storage storage_of(const Tensor& tensor) {
   return {.encoding = tensor.encoding,
-          .type = tensor.encoding == Encoding::int4 ? tensor.scales.type : tensor.values.type,
+          .type = tensor.encoding == Encoding::plain ? tensor.values.type : tensor.scales.type,
           .fp8_type = tensor.values.type,
           .group_size = tensor.group_size,
           .asymmetric = tensor.asymmetric};
@@ -139,14 +127,14 @@ void relayout(Device device, const Tensor& source, const Tensor& target, const C
   require(source.encoding == target.encoding && source.values.type == target.values.type,
           "the source is {} ({}) and the target {} ({}); packing and unpacking keep the encoding",
           name(source.encoding), name(source.values.type), name(target.encoding), name(target.values.type));
-  require(source.encoding != Encoding::int4 ||
+  require(!is_integer(source.encoding) ||
               (source.scales.type == target.scales.type && source.group_size == target.group_size &&
                source.asymmetric == target.asymmetric),
           "the source has int4 groups of {} ({}, asymmetric: {}) and the target of {} ({}, asymmetric: {}); they must "
           "agree",
           source.group_size, name(source.scales.type), source.asymmetric, target.group_size, name(target.scales.type),
           target.asymmetric);
-  require(source.encoding != Encoding::nvfp4 || source.tensor_divisor == target.tensor_divisor,
+  require(!has_tensor_scale(source.encoding) || source.tensor_divisor == target.tensor_divisor,
           "the source has tensor divisor {} and the target {}; set the target's to the source's", source.tensor_divisor,
           target.tensor_divisor);
   require(source.tensor_scale_per_row == target.tensor_scale_per_row,
@@ -182,7 +170,7 @@ Tensor describe_quantized(const Storage& storage, const Tensor& source, const Qu
   const Tensor shape = oriented_source(source, options);
   Tensor target = describe(storage, shape.batches, shape.rows, shape.cols);
   validate_options(target, options);
-  if (target.encoding == Encoding::nvfp4) target.tensor_divisor = divisor_for(options);
+  if (has_tensor_scale(target.encoding)) target.tensor_divisor = divisor_for(options);
   return target;
 }
 
@@ -230,11 +218,11 @@ Tensor describe_unpacked(const Tensor& weight) {
 Tensor describe_packed(const Tensor& weight) {
   Tensor result = describe_unpacked(weight);
   result.packed = true;
-  return is_four_bit(weight.encoding) ? result : weight;
+  return traits(weight.encoding).packs ? result : weight;
 }
 
 void pack(Device device, const Tensor& source, const Tensor& target, const Context& context) {
-  require(target.packed || !is_four_bit(target.encoding),
+  require(target.packed || !traits(target.encoding).packs,
           "the target is not packed; describe it with describe_packed()");
   relayout(device, source, target, context);
 }

@@ -44,12 +44,21 @@ void Layer::refuse(std::string_view why) const {
 }
 
 float float_element(const StoredArray& array, int64_t index) {
-  switch (const DType type = float_type(array.dtype).value_or(DType::u8)) {
+  const DType type = float_type(array.dtype).value_or(DType::u8);
+  switch (type) {
     case DType::f32: return element<float>(array, index);
     case DType::f16: return decode_f16(element<uint16_t>(array, index));
     case DType::bf16: return decode_bf16(element<uint16_t>(array, index));
-    default: return load_float(array.bytes.data(), type, index);
+    case DType::e4m3:
+    case DType::e5m2:
+    case DType::e2m1:
+    case DType::u4:
+    case DType::e8m0:
+    case DType::u8:
+    case DType::i32:
+    case DType::i64: break;
   }
+  return load_float(array.bytes.data(), type, index);
 }
 
 LoadedWeight allocate(const Storage& storage, const Shape& shape) {

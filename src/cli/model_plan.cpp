@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMostTokens = 1 << 20;
 constexpr int64_t kMostChoices = 1 << 26;
 
-Format unquantized(Format format) { return format <= Format::bf16 ? format : Format::bf16; }
+Format unquantized(Format format) { return is_plain(format) ? format : Format::bf16; }
 
 Format format_for(const measure::ModelGemm& gemm, Format format) {
   return gemm.quantized ? format : unquantized(format);

@@ -24,7 +24,7 @@ std::string mean_of(const std::vector<double>& speedups) {
 /// Against the cuBLASLt default, and for a 4-bit format also against that of bf16.
 std::string means(const Rows& chosen, const Rows& timed) {
   const Format format = parse_format(chosen.front()->format);
-  const bool four_bit = is_four_bit(measure::w_storage(measure::dense_case(format, 1, 1, 1)).encoding);
+  const bool four_bit = is_four_bit(traits(format).w);
   std::vector<double> own;
   std::vector<double> over_bf16;
   for (const ResultRow* row : chosen) {

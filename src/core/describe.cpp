@@ -10,19 +10,13 @@ namespace matmill {
 namespace {
 
 void set_types(Tensor& tensor, const Storage& storage) {
-  if (storage.encoding == Encoding::plain) {
-    tensor.values.type = storage.type;
-  } else if (is_fp8(storage.encoding)) {
-    tensor.values.type = storage.fp8_type;
-  } else if (storage.encoding == Encoding::int4) {
-    tensor.values.type = DType::u4;
-    tensor.scales.type = storage.type;
+  const EncodingTraits encoding = traits(storage.encoding);
+  tensor.values.type = type_from(encoding.value_types, is_fp8(storage.encoding) ? storage.fp8_type : storage.type);
+  if (encoding.scale_types != 0) tensor.scales.type = type_from(encoding.scale_types, storage.type);
+  if (encoding.grouped) tensor.group_size = storage.group_size;
+  if (encoding.zero_points) {
     tensor.zero_points.type = DType::u8;
-    tensor.group_size = storage.group_size;
     tensor.asymmetric = storage.asymmetric;
-  } else {
-    tensor.values.type = DType::e2m1;
-    tensor.scales.type = storage.encoding == Encoding::nvfp4 ? DType::e4m3 : DType::e8m0;
   }
 }
 
@@ -49,7 +43,7 @@ Tensor matrix(const void* data, DType type, std::int64_t rows, std::int64_t cols
 }
 
 Tensor transposed(const Tensor& tensor) {
-  require(tensor.encoding == Encoding::plain || tensor.encoding == Encoding::fp8_tensor,
+  require(traits(tensor.encoding).block.rows == 0,
           "cannot transpose a {} tensor, whose scales run along its rows; quantize the transposed values instead",
           name(tensor.encoding));
   Tensor result = tensor;

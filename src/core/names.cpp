@@ -1,5 +1,6 @@
 #include <array>
 
+#include "kernels/formats.cuh"
 #include "matmill/describe.hpp"
 #include "matmill/quantize.hpp"
 
@@ -12,6 +13,12 @@ std::string_view pick(const std::array<std::string_view, N>& names, Enum value) 
   return index < N ? names[index] : "unknown";
 }
 
+template <class Enum>
+std::string_view name_in_table(Enum value) {
+  const char* known = traits(value).name;
+  return known != nullptr ? known : "unknown";
+}
+
 }  // namespace
 
 std::string_view name(DType type) {
@@ -20,21 +27,13 @@ std::string_view name(DType type) {
   return pick(kNames, type);
 }
 
-std::string_view name(Encoding encoding) {
-  static constexpr auto kNames = std::to_array<std::string_view>(
-      {"plain", "fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4"});
-  return pick(kNames, encoding);
-}
+std::string_view name(Encoding encoding) { return name_in_table(encoding); }
 
-std::string_view name(Format format) {
-  static constexpr auto kNames =
-      std::to_array<std::string_view>({"fp32", "tf32", "fp16", "bf16", "fp8-tensor", "fp8-row", "fp8-block", "nvfp4",
-                                       "mxfp4", "int4", "fp8-a16", "nvfp4-a16", "mxfp4-a16"});
-  return pick(kNames, format);
-}
+std::string_view name(Format format) { return name_in_table(format); }
 
 std::string_view name(Backend backend) {
-  static constexpr auto kNames = std::to_array<std::string_view>({"auto", "hopper", "cublaslt", "generic", "cpu", "mma"});
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"auto", "hopper", "cublaslt", "generic", "cpu", "mma"});
   return pick(kNames, backend);
 }
 

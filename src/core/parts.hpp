@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "kernels/portable.cuh"
+#include "core/formats.hpp"
 
 namespace matmill {
 
@@ -26,9 +26,9 @@ void for_each_part(T& tensor, Visit visit) {
   if (!tensor.packed) {
     const Extents scales = {tensor.batches, scale_rows(tensor), scale_cols(tensor)};
     visit(tensor.scales, scales, "scales");
-    if (tensor.encoding == Encoding::int4 && tensor.asymmetric) visit(tensor.zero_points, scales, "zero points");
+    if (has_zero_points(tensor)) visit(tensor.zero_points, scales, "zero points");
   }
-  if (tensor.encoding == Encoding::nvfp4) {
+  if (has_tensor_scale(tensor.encoding)) {
     visit(tensor.tensor_scale, Extents{tensor.batches, outer_scale_rows(tensor), 1}, "tensor scale");
   }
 }
@@ -44,9 +44,6 @@ void validate_extents(Extents extents, std::string_view role);
 void validate_view(const View& view, Extents extents, PartName name);
 /// For a tensor that is written: no two elements of a part may share an address.
 void validate_writable(const Tensor& tensor, std::string_view role);
-
-inline bool is_half(DType type) { return type == DType::f16 || type == DType::bf16; }
-inline bool is_plain(DType type) { return type == DType::f32 || is_half(type); }
 
 template <class Enum>
 bool is_between(Enum value, Enum first, Enum last) {

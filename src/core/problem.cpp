@@ -2,7 +2,7 @@
 
 #include <cmath>
 #include <limits>
-#include <optional>
+#include <string>
 
 #include "core/overlap.hpp"
 #include "core/parts.hpp"
@@ -26,44 +26,29 @@ Kind kind_of(const Tensor& tensor) { return {tensor.encoding, tensor.values.type
 
 std::string_view name(Kind kind) { return kind.encoding == Encoding::plain ? name(kind.type) : name(kind.encoding); }
 
-std::optional<Format> plain_format(DType type, bool allow_tf32) {
-  switch (type) {
-    case DType::f32: return allow_tf32 ? Format::tf32 : Format::fp32;
-    case DType::f16: return Format::fp16;
-    case DType::bf16: return Format::bf16;
-    default: return std::nullopt;
-  }
-}
-
-std::optional<Format> pairing(Kind x, Kind w, bool allow_tf32) {
-  const bool half = x.encoding == Encoding::plain && is_half(x.type);
-  const auto either = [&](Encoding partner, Format both, Format weight_only) -> std::optional<Format> {
-    if (x.encoding == partner) return both;
-    return half ? std::optional(weight_only) : std::nullopt;
-  };
-  switch (w.encoding) {
-    case Encoding::plain:
-      return x.encoding == w.encoding && x.type == w.type ? plain_format(w.type, allow_tf32) : std::nullopt;
-    case Encoding::fp8_tensor: return either(w.encoding, Format::fp8_tensor, Format::fp8_a16);
-    case Encoding::fp8_row: return either(w.encoding, Format::fp8_row, Format::fp8_a16);
-    case Encoding::fp8_block: return either(Encoding::fp8_group, Format::fp8_block, Format::fp8_a16);
-    case Encoding::nvfp4: return either(w.encoding, Format::nvfp4, Format::nvfp4_a16);
-    case Encoding::mxfp4: return either(w.encoding, Format::mxfp4, Format::mxfp4_a16);
-    case Encoding::int4: return half ? std::optional(Format::int4) : std::nullopt;
-    default: return std::nullopt;
-  }
+bool pairs(Format format, Kind x, Kind w, bool allow_tf32) {
+  const FormatTraits row = traits(format);
+  if (x.encoding != row.x || !takes_weights(format, w.encoding)) return false;
+  if (x.encoding == Encoding::plain && !contains(row.plain_types, x.type)) return false;
+  if (w.encoding == Encoding::plain && w.type != x.type) return false;
+  return row.arithmetic != (allow_tf32 ? Precision::fp32 : Precision::tf32);
 }
 
 Format paired(Kind x, Kind w, const Options& options) {
-  if (const auto format = pairing(x, w, options.allow_tf32)) return *format;
-  require(w.encoding != Encoding::fp8_group,
-          "w is fp8-group, which only x can be; quantize weights as fp8-block, fp8-row or fp8-tensor");
+  for (const Format format : kFormats) {
+    if (pairs(format, x, w, options.allow_tf32)) return format;
+  }
   if (w.encoding == Encoding::plain) {
     fail(ErrorCode::invalid_argument, "x is {} and w is {}; a plain w needs an x of the same type", name(x), name(w));
   }
-  require(w.encoding != Encoding::int4, "x is {} and w is int4; that w needs an x in f16 or bf16", name(x));
-  fail(ErrorCode::invalid_argument, "x is {} and w is {}; that w needs an x in {}, f16 or bf16", name(x), name(w),
-       name(w.encoding == Encoding::fp8_block ? Encoding::fp8_group : w.encoding));
+  std::string partners;
+  for (const Format format : kFormats) {
+    if (takes_weights(format, w.encoding) && !is_weight_only(format)) partners += text("{}, ", name(traits(format).x));
+  }
+  require(w.encoding != Encoding::fp8_group,
+          "w is fp8-group, which only x can be; quantize weights as fp8-block, fp8-row or fp8-tensor");
+  fail(ErrorCode::invalid_argument, "x is {} and w is {}; that w needs an x in {}f16 or bf16", name(x), name(w),
+       partners);
 }
 
 void validate_call(Device device, const Options& options) {
@@ -113,7 +98,7 @@ void validate_index(const void* index, std::string_view role) {
 
 /// For an input that the call quantizes to `encoding`, which may be plain.
 void validate_scaling(Encoding encoding, const float* amax, std::string_view amax_role, const Options& options) {
-  const bool scales_whole = encoding == Encoding::fp8_tensor || encoding == Encoding::nvfp4;
+  const bool scales_whole = has_batch_scale(encoding);
   require(amax == nullptr || scales_whole || encoding == Encoding::fp8_row,
           "{} is given, but the input is multiplied as {}; a static scale needs fp8-tensor, fp8-row or nvfp4",
           amax_role, name(encoding));
@@ -224,7 +209,10 @@ Format format_of(const Problem& problem) {
 Encoding activation_encoding(const MoeProblem& problem) {
   const Encoding weights = problem.w_gate_up.encoding;
   if (!problem.quantize_activations || !is_fp8(weights)) return Encoding::plain;
-  return weights == Encoding::fp8_block ? Encoding::fp8_group : weights;
+  for (const Format format : kFormats) {
+    if (traits(format).w == weights && !is_weight_only(format)) return traits(format).x;
+  }
+  return Encoding::plain;
 }
 
 Format format_of(const MoeProblem& problem) {

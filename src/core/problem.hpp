@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/formats.hpp"
 #include "kernels/groups.cuh"
 #include "matmill/describe.hpp"
 

@@ -27,46 +27,33 @@ bool product_fits(int64_t a, int64_t b, int64_t& product) {
 }
 
 void validate_types(const Tensor& tensor, std::string_view role) {
-  const auto expect = [&](bool holds, std::string_view part, const View& view, std::string_view wanted) {
-    if (holds) return;
+  const auto expect = [&](std::string_view part, const View& view, uint32_t types) {
+    if (contains(types, view.type)) return;
     fail(ErrorCode::invalid_argument, "{} has {} of type {}; the {} encoding needs {}", role, part, name(view.type),
-         name(tensor.encoding), wanted);
+         name(tensor.encoding), alternatives<DType>(types));
   };
-  const auto expect_type = [&](std::string_view part, const View& view, DType type) {
-    if (view.type != type) expect(false, part, view, name(type));
-  };
-  if (tensor.encoding == Encoding::plain) {
-    expect(is_plain(tensor.values.type), "values", tensor.values, "f32, f16 or bf16");
-  } else if (is_fp8(tensor.encoding)) {
-    expect(is_between(tensor.values.type, DType::e4m3, DType::e5m2), "values", tensor.values, "e4m3 or e5m2");
-    expect_type("scales", tensor.scales, DType::f32);
-  } else if (tensor.encoding == Encoding::int4) {
-    expect_type("values", tensor.values, DType::u4);
-    expect(is_half(tensor.scales.type), "scales", tensor.scales, "f16 or bf16");
-    if (tensor.asymmetric) expect_type("zero points", tensor.zero_points, DType::u8);
-  } else {
-    const bool nvfp4 = tensor.encoding == Encoding::nvfp4;
-    expect_type("values", tensor.values, DType::e2m1);
-    expect_type("scales", tensor.scales, nvfp4 ? DType::e4m3 : DType::e8m0);
-    if (nvfp4) expect_type("a tensor scale", tensor.tensor_scale, DType::f32);
-  }
+  const EncodingTraits encoding = traits(tensor.encoding);
+  expect("values", tensor.values, encoding.value_types);
+  if (encoding.scale_types != 0) expect("scales", tensor.scales, encoding.scale_types);
+  if (has_zero_points(tensor)) expect("zero points", tensor.zero_points, kSetOf<DType::u8>);
+  if (has_tensor_scale(tensor.encoding)) expect("a tensor scale", tensor.tensor_scale, kSetOf<DType::f32>);
 }
 
 void validate_settings(const Tensor& tensor, std::string_view role) {
-  if (tensor.encoding == Encoding::int4) {
+  if (traits(tensor.encoding).grouped) {
     const int size = tensor.group_size;
     require(size == 0 || size == 32 || size == 64 || size == 128,
-            "{} has group size {}; int4 takes 32, 64, 128, or 0 for a whole row", role, size);
+            "{} has group size {}; {} takes 32, 64, 128, or 0 for a whole row", role, size, name(tensor.encoding));
   }
-  if (tensor.encoding == Encoding::nvfp4) {
+  if (has_tensor_scale(tensor.encoding)) {
     require(std::isfinite(tensor.tensor_divisor) && tensor.tensor_divisor > 0,
             "{} has tensor divisor {}; it must be finite and positive (1 if there is none)", role,
             tensor.tensor_divisor);
   }
-  require(!tensor.tensor_scale_per_row || tensor.encoding == Encoding::nvfp4,
+  require(!tensor.tensor_scale_per_row || has_tensor_scale(tensor.encoding),
           "{} is {} and has tensor_scale_per_row set; only nvfp4 has a tensor scale", role, name(tensor.encoding));
   if (tensor.packed) {
-    require(is_four_bit(tensor.encoding), "{} is {} and marked packed; only 4-bit weights have a packed layout", role,
+    require(traits(tensor.encoding).packs, "{} is {} and marked packed; only 4-bit weights have a packed layout", role,
             name(tensor.encoding));
     require(is_aligned(tensor.values.data, kPackedAlignment),
             "{} is packed at address {}; packed weights need a multiple of {} bytes", role, tensor.values.data,
@@ -121,7 +108,7 @@ void validate_view(const View& view, Extents extents, PartName name) {
 }
 
 void validate(const Tensor& tensor, std::string_view role) {
-  require(is_between(tensor.encoding, Encoding::plain, Encoding::mxfp4), "{} has encoding {}, which names none", role,
+  require(traits(tensor.encoding).name != nullptr, "{} has encoding {}, which names none", role,
           static_cast<int>(tensor.encoding));
   validate_extents(extents_of(tensor), role);
   validate_types(tensor, role);

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "kernels/formats.cuh"
+
 namespace matmill {
 namespace {
 
@@ -52,7 +54,7 @@ void ProblemKey::add(const Tensor& tensor) {
   if (encoding == Encoding::plain) return;
   add(scales);
   if (asymmetric) add(zero_points);
-  if (encoding == Encoding::nvfp4) add(tensor_scale);
+  if (has_tensor_scale(encoding)) add(tensor_scale);
 }
 
 void ProblemKey::add(Device device, const Options& options) {

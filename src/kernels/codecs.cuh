@@ -2,7 +2,7 @@
 // Encoders round to nearest, ties to even, and turn every NaN into the positive one with all mantissa bits set.
 #pragma once
 
-#include "kernels/portable.cuh"
+#include "kernels/formats.cuh"
 
 #ifdef __CUDA_ARCH__
 #define MATMILL_ARCH __CUDA_ARCH__

@@ -25,19 +25,29 @@ MATMILL_HD float load_float(const void* data, DType type, int64_t offset) {
     case DType::e8m0: return decode_e8m0(bytes[offset]);
     case DType::e2m1: return decode_e2m1(load_nibble(data, offset));
     case DType::u4: return load_nibble(data, offset);
-    default: return bytes[offset];
+    case DType::u8:
+    case DType::i32:
+    case DType::i64: break;
   }
+  return bytes[offset];
 }
 
 /// Takes f32, f16, bf16, e4m3 and e5m2.
 MATMILL_HD void store_float(void* data, DType type, int64_t offset, float value) {
   switch (type) {
-    case DType::f16: static_cast<uint16_t*>(data)[offset] = encode_f16(value); break;
-    case DType::bf16: static_cast<uint16_t*>(data)[offset] = encode_bf16(value); break;
-    case DType::e4m3: static_cast<uint8_t*>(data)[offset] = encode_e4m3(value); break;
-    case DType::e5m2: static_cast<uint8_t*>(data)[offset] = encode_e5m2(value); break;
-    default: static_cast<float*>(data)[offset] = value;
+    case DType::f16: static_cast<uint16_t*>(data)[offset] = encode_f16(value); return;
+    case DType::bf16: static_cast<uint16_t*>(data)[offset] = encode_bf16(value); return;
+    case DType::e4m3: static_cast<uint8_t*>(data)[offset] = encode_e4m3(value); return;
+    case DType::e5m2: static_cast<uint8_t*>(data)[offset] = encode_e5m2(value); return;
+    case DType::f32:
+    case DType::e2m1:
+    case DType::u4:
+    case DType::e8m0:
+    case DType::u8:
+    case DType::i32:
+    case DType::i64: break;
   }
+  static_cast<float*>(data)[offset] = value;
 }
 
 MATMILL_HD float load_float(const View& view, int64_t batch, int64_t row, int64_t col) {
@@ -111,12 +121,8 @@ MATMILL_HD int zero_point(const Tensor& tensor, int64_t batch, int64_t row, int6
 MATMILL_HD float element_value(const Tensor& tensor, int64_t batch, int64_t row, int64_t col) {
   if (!is_four_bit(tensor.encoding)) return load_float(tensor.values, batch, row, col);
   const uint8_t code = load_code(tensor, batch, row, col);
-  if (tensor.encoding != Encoding::int4) return decode_e2m1(code);
+  if (!is_integer(tensor.encoding)) return decode_e2m1(code);
   return static_cast<float>(code - zero_point(tensor, batch, row, col));
-}
-
-MATMILL_HD constexpr bool has_block_scales(Encoding encoding) {
-  return encoding == Encoding::fp8_group || encoding == Encoding::fp8_block || is_four_bit(encoding);
 }
 
 /// 1 for plain, fp8-tensor and fp8-row tensors.
@@ -126,14 +132,10 @@ MATMILL_HD float block_scale(const Tensor& tensor, int64_t batch, int64_t row, i
   return load_float(place.data, tensor.scales.type, place.offset);
 }
 
-MATMILL_HD constexpr bool has_outer_scale(Encoding encoding) {
-  return encoding == Encoding::fp8_tensor || encoding == Encoding::fp8_row || encoding == Encoding::nvfp4;
-}
-
 /// The outer scale as stored: for nvfp4, before tensor_divisor.
 MATMILL_HD float stored_outer_scale(const Tensor& tensor, int64_t batch, int64_t row) {
   if (!has_outer_scale(tensor.encoding)) return 1.0F;
-  const View& view = tensor.encoding == Encoding::nvfp4 ? tensor.tensor_scale : tensor.scales;
+  const View& view = outer_scale_view(tensor);
   const int64_t scale_row = has_row_scales(tensor) ? row : 0;
   return static_cast<const float*>(view.data)[element_offset(view, batch, scale_row, 0)];
 }
@@ -142,7 +144,7 @@ MATMILL_HD float stored_outer_scale(const Tensor& tensor, int64_t batch, int64_t
 template <class Real = float>
 MATMILL_HD Real outer_scale(const Tensor& tensor, int64_t batch, int64_t row) {
   const Real scale = stored_outer_scale(tensor, batch, row);
-  return tensor.encoding == Encoding::nvfp4 ? scale / tensor.tensor_divisor : scale;
+  return has_tensor_scale(tensor.encoding) ? scale / tensor.tensor_divisor : scale;
 }
 
 /// value * block scale * stored outer scale / divisor, from left to right, each step rounded to Real.
@@ -152,7 +154,7 @@ MATMILL_HD Real decode_element(const Tensor& tensor, int64_t batch, int64_t row,
   if (tensor.encoding == Encoding::plain) return value;
   const float block = block_scale(tensor, batch, row, col);
   const float outer = stored_outer_scale(tensor, batch, row);
-  const bool divides = tensor.encoding == Encoding::nvfp4;
+  const bool divides = has_tensor_scale(tensor.encoding);
   if constexpr (sizeof(Real) == sizeof(float)) {
     const float product = exact_mul(exact_mul(value, block), outer);
     return divides ? exact_div(product, tensor.tensor_divisor) : product;

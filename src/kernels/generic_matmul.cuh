@@ -106,13 +106,18 @@ struct GenericMatmul {
       case DType::bf16: return load_run<DType::bf16>(tensor.values, offset, count, values);
       case DType::e4m3: return load_run<DType::e4m3>(tensor.values, offset, count, values);
       case DType::e5m2: return load_run<DType::e5m2>(tensor.values, offset, count, values);
-      default: break;
+      case DType::e2m1:
+      case DType::u4:
+      case DType::e8m0:
+      case DType::u8:
+      case DType::i32:
+      case DType::i64: break;
     }
-    const int zero = tensor.encoding == Encoding::int4 ? zero_point(tensor, batch, row, col) : 0;
+    const int zero = is_integer(tensor.encoding) ? zero_point(tensor, batch, row, col) : 0;
     MATMILL_UNROLL
     for (int i = 0; i < kRun; ++i) {
       const uint8_t code = load_code(tensor, batch, row, col + lesser(i, count - 1));
-      values[i] = tensor.encoding == Encoding::int4 ? static_cast<float>(code - zero) : decode_e2m1(code);
+      values[i] = is_integer(tensor.encoding) ? static_cast<float>(code - zero) : decode_e2m1(code);
     }
   }
 

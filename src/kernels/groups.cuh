@@ -35,8 +35,9 @@ struct GroupIndex {
       case IndexKind::starts: return clamped(i, index[i], i + 1 < experts ? index[i + 1] : rows);
       case IndexKind::ends: return clamped(i, i > 0 ? index[i - 1] : 0, index[i]);
       case IndexKind::masked: return clamped(i, 0, index[i]);
-      default: return aligned_block(i * kAlignedRows);
+      case IndexKind::aligned: break;
     }
+    return aligned_block(i * kAlignedRows);
   }
 
   [[nodiscard]] MATMILL_HD int32_t batch_of(Segment segment) const {

@@ -9,7 +9,7 @@
 // low half, its odd column in the high half.
 #pragma once
 
-#include "kernels/portable.cuh"
+#include "kernels/formats.cuh"
 
 namespace matmill::packed {
 
@@ -36,8 +36,9 @@ struct SlabLayout {
 };
 
 MATMILL_HD constexpr SlabLayout slab_layout(Encoding encoding, int group_size, bool asymmetric) {
-  if (encoding == Encoding::nvfp4) return {8, 1, false};
-  if (encoding == Encoding::mxfp4) return {4, 1, false};
+  const int fixed =
+      look_up(encoding, [](EncodingTraits row) { return row.packs && !row.grouped ? kSlabCols / row.block.cols : 0; });
+  if (fixed != 0) return {fixed, 1, false};
   return {group_size == 0 ? 1 : kSlabCols / group_size, 2, asymmetric};
 }
 
@@ -69,7 +70,7 @@ MATMILL_HD constexpr CodePlace code_place(int row, int col) {
 /// The bit of a half word that holds bit `bit` of register `reg`'s code. int4 codes are plain nibbles. E2M1 bits are
 /// spread so that a shift and a mask leave sign, exponent and mantissa where a bf16 has them (bits 15 and 8 to 6).
 MATMILL_HD constexpr int code_bit(Encoding encoding, int reg, int bit) {
-  if (encoding == Encoding::int4) return reg * 4 + bit;
+  if (is_integer(encoding)) return reg * 4 + bit;
   if (reg < 3) return (bit == 3 ? 15 : 6 + bit) - 3 * reg;
   return bit == 0 ? 13 : bit == 3 ? 14 : 9 + bit;
 }

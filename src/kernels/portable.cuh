@@ -53,50 +53,13 @@ MATMILL_HD constexpr int bits_of(DType type) {
     case DType::bf16: return 16;
     case DType::e2m1:
     case DType::u4: return 4;
-    default: return 8;
+    case DType::e4m3:
+    case DType::e5m2:
+    case DType::e8m0:
+    case DType::u8: break;
   }
+  return 8;
 }
-
-MATMILL_HD constexpr bool is_fp8(Encoding encoding) {
-  return encoding >= Encoding::fp8_tensor && encoding <= Encoding::fp8_block;
-}
-
-MATMILL_HD constexpr bool is_four_bit(Encoding encoding) {
-  return encoding >= Encoding::int4 && encoding <= Encoding::mxfp4;
-}
-
-/// The rows and columns of values that share one scale. 0 stands for all of them.
-struct ScaleBlock {
-  int rows;
-  int cols;
-};
-
-MATMILL_HD constexpr ScaleBlock scale_block(const Tensor& tensor) {
-  switch (tensor.encoding) {
-    case Encoding::fp8_row: return {1, 0};
-    case Encoding::fp8_group: return {1, 128};
-    case Encoding::fp8_block: return {128, 128};
-    case Encoding::int4: return {1, tensor.group_size};
-    case Encoding::nvfp4: return {1, 16};
-    case Encoding::mxfp4: return {1, 32};
-    default: return {0, 0};
-  }
-}
-
-MATMILL_HD constexpr int64_t scale_rows(const Tensor& tensor) {
-  return scale_block(tensor).rows == 0 ? 1 : ceil_div(tensor.rows, scale_block(tensor).rows);
-}
-
-MATMILL_HD constexpr int64_t scale_cols(const Tensor& tensor) {
-  return scale_block(tensor).cols == 0 ? 1 : ceil_div(tensor.cols, scale_block(tensor).cols);
-}
-
-/// Whether the scale that is constant along a row differs between rows.
-MATMILL_HD constexpr bool has_row_scales(const Tensor& tensor) {
-  return tensor.encoding == Encoding::fp8_row || tensor.tensor_scale_per_row;
-}
-
-MATMILL_HD constexpr int64_t outer_scale_rows(const Tensor& tensor) { return has_row_scales(tensor) ? tensor.rows : 1; }
 
 MATMILL_HD constexpr int64_t element_offset(const View& view, int64_t batch, int64_t row, int64_t col) {
   return batch * view.batch_stride + row * view.row_stride + col * view.col_stride;

@@ -71,15 +71,14 @@ void add_default_kernels(KernelList& list, const Storage& storage) {
     }
     plan_dequantize(list, quantized, plain, true);
   }
-  quantized.packed = is_four_bit(storage.encoding);
+  quantized.packed = traits(storage.encoding).packs;
   plan_dequantize(list, quantized, dense, true);
 }
 
 }  // namespace
 
 std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options) {
-  if (device.is_cpu() || is_empty(target) || !quantizing::cpu::has_tensor_amax(target.encoding) ||
-      options.amax != nullptr) {
+  if (device.is_cpu() || is_empty(target) || !has_batch_scale(target.encoding) || options.amax != nullptr) {
     return 0;
   }
   return static_cast<std::size_t>(target.batches * amax_parts(target)) * sizeof(float);
@@ -140,9 +139,8 @@ std::vector<KernelSpec> swizzle_kernels() { return {spec_of(typeid(kernels::JobK
 
 std::vector<KernelSpec> default_kernels() {
   KernelList list;
-  for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_group, Encoding::fp8_block,
-                                  Encoding::int4, Encoding::nvfp4, Encoding::mxfp4}) {
-    add_default_kernels(list, {.encoding = encoding});
+  for (const Encoding encoding : kEncodings) {
+    if (encoding != Encoding::plain) add_default_kernels(list, {.encoding = encoding});
   }
   list(kernels::UpdateDelayedScale{}, 1, {});
   list.add_jobs<kernels::CopyView, kernels::ClearView, kernels::Pack, kernels::Unpack, kernels::Swizzle>();

@@ -81,8 +81,8 @@ class QuantizePlan {
 
   template <class Chunk>
   void run_with() {
-    const bool measures = quantizing::cpu::has_tensor_amax(target().encoding) && recipe().amax.data == nullptr &&
-                          params_.delayed.scale == nullptr;
+    const bool measures =
+        has_batch_scale(target().encoding) && recipe().amax.data == nullptr && params_.delayed.scale == nullptr;
     if (measures && recipe().hadamard) {
       sweep<kernels::MeasureAmax<RotatedChunk>>(true);
     } else if (measures) {
@@ -94,7 +94,9 @@ class QuantizePlan {
       case Encoding::fp8_group: return groups<Fp8Codec, Chunk>();
       case Encoding::fp8_block: return squares<Chunk>();
       case Encoding::int4: return target().group_size == 0 ? rows<Int4Codec, Chunk>() : groups<Int4Codec, Chunk>();
-      default: return fp4(Chunk{});
+      case Encoding::nvfp4:
+      case Encoding::mxfp4: return fp4(Chunk{});
+      case Encoding::plain: return;
     }
   }
 
@@ -135,7 +137,7 @@ class QuantizePlan {
   }
 
   void fp4(AnyChunk /*general*/) {
-    if (target().encoding == Encoding::nvfp4) launch_job(launch_, kernels::StoreTensorScales{recipe()});
+    if (has_tensor_scale(target().encoding)) launch_job(launch_, kernels::StoreTensorScales{recipe()});
     launch_job(launch_, kernels::QuantizeFp4Blocks{recipe()});
   }
 
@@ -146,13 +148,17 @@ class QuantizePlan {
         target().cols % scale_block(target()).cols != 0 || !has_dense_rows(target().values, target(), kRun)) {
       return fp4(AnyChunk{});
     }
-    if (target().encoding == Encoding::mxfp4) return dense_fp4<kernels::FastMxfp4, kType>();
+    if (is_microscaled(target().encoding)) return dense_fp4<kernels::FastMxfp4, kType>();
     switch (recipe().rule) {
       case Rule::static_6: return dense_fp4<FastNvfp4<Rule::static_6>, kType>();
       case Rule::static_4: return dense_fp4<FastNvfp4<Rule::static_4>, kType>();
       case Rule::mae: return dense_fp4<FastNvfp4<Rule::mae>, kType>();
       case Rule::abs_max: return dense_fp4<FastNvfp4<Rule::abs_max>, kType>();
-      default: return dense_fp4<FastNvfp4<Rule::mse>, kType>();
+      case Rule::mse: return dense_fp4<FastNvfp4<Rule::mse>, kType>();
+      case Rule::automatic:
+      case Rule::ocp_floor:
+      case Rule::ue8m0:
+      case Rule::deepgemm_2025: return fp4(AnyChunk{});
     }
   }
 
@@ -199,15 +205,19 @@ void launch_four_bit_decoding(Launch& launch, const kernels::Decoding& job) {
 template <class Launch>
 void plan_dequantize(Launch& launch, const Tensor& source, const Tensor& target, bool outer_scales) {
   const kernels::Decoding job = {source, target.values, outer_scales};
-  const bool dense = source.encoding != Encoding::plain && is_half(target.values.type) &&
-                     !(outer_scales && source.tensor_scale_per_row) && has_dense_rows(target.values, target, kChunk) &&
+  const bool dense = is_half(target.values.type) && !(outer_scales && source.tensor_scale_per_row) &&
+                     has_dense_rows(target.values, target, kChunk) &&
                      (source.packed || has_dense_rows(source.values, source, kChunk));
   if (!dense) return launch_job(launch, job);
   switch (source.encoding) {
     case Encoding::int4: return launch_four_bit_decoding<Encoding::int4>(launch, job);
     case Encoding::nvfp4: return launch_four_bit_decoding<Encoding::nvfp4>(launch, job);
     case Encoding::mxfp4: return launch_four_bit_decoding<Encoding::mxfp4>(launch, job);
-    default: return launch_dense_decoding<kernels::Fp8Reader>(launch, job);
+    case Encoding::fp8_tensor:
+    case Encoding::fp8_row:
+    case Encoding::fp8_group:
+    case Encoding::fp8_block: return launch_dense_decoding<kernels::Fp8Reader>(launch, job);
+    case Encoding::plain: return launch_job(launch, job);
   }
 }
 
@@ -219,15 +229,15 @@ void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
                           from.row_stride == to.row_stride && from.col_stride == to.col_stride;
     if (!in_place) run(kernels::CopyView{from, to, {source.batches, rows, cols}});
   };
-  if (!is_four_bit(source.encoding)) {
+  if (!traits(source.encoding).packs) {
     copy(source.values, target.values, source.rows, source.cols);
-    if (is_fp8(source.encoding)) copy(source.scales, target.scales, scale_rows(source), scale_cols(source));
+    if (source.encoding != Encoding::plain) copy(source.scales, target.scales, scale_rows(source), scale_cols(source));
   } else if (target.packed) {
     run(kernels::Pack{source, target});
   } else {
     run(kernels::Unpack{source, target});
   }
-  if (source.encoding == Encoding::nvfp4) copy(source.tensor_scale, target.tensor_scale, outer_scale_rows(source), 1);
+  if (has_tensor_scale(source.encoding)) copy(source.tensor_scale, target.tensor_scale, outer_scale_rows(source), 1);
 }
 
 }  // namespace matmill::quantizing

@@ -21,7 +21,7 @@ std::string explain_result(const Driver& api, CUresult result) {
 
 /// The way out of a failure that is the machine's and not matmill's; null for any other.
 const char* remedy_for(CUresult result) {
-  switch (result) {
+  switch (static_cast<int>(result)) {
     case CUDA_ERROR_NOT_INITIALIZED: return "a process that was forked after CUDA started cannot use it; spawn it";
     case CUDA_ERROR_DEVICE_UNAVAILABLE: return "see in nvidia-smi whether another process has the card to itself";
     case CUDA_ERROR_INVALID_IMAGE:

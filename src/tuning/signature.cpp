@@ -17,6 +17,8 @@ namespace {
 /// No back end gains from more.
 constexpr std::uintptr_t kFullAlignment = 16;
 
+// The structured bindings here stop compiling when a struct gains a field that a signature might miss.
+
 std::string layout_words(std::string_view role, const Tensor& tensor) {
   if (tensor.packed) return text(" {}.packed", role);
   const View& values = tensor.values;
@@ -42,11 +44,12 @@ std::string layout_words(std::string_view role, const Tensor& tensor) {
 }
 
 std::string tensor_words(std::string_view role, const Tensor& tensor) {
-  std::string words = text(" {}={}", role, name(tensor.values.type));
-  if (tensor.encoding != Encoding::plain) words += text(" {}.encoding={}", role, name(tensor.encoding));
-  if (tensor.encoding == Encoding::int4) {
-    words += text(" group={}{}", tensor.group_size, tensor.asymmetric ? " asymmetric" : "");
-  }
+  const auto& [encoding, batches, rows, cols, values, scales, zero_points, tensor_scale, tensor_divisor, group_size,
+               asymmetric, packed, tensor_scale_per_row] = tensor;
+  std::string words = text(" {}={}", role, name(values.type));
+  if (encoding != Encoding::plain) words += text(" {}.encoding={}", role, name(encoding));
+  if (traits(encoding).grouped) words += text(" group={}", group_size);
+  if (has_zero_points(tensor)) words += " asymmetric";
   return words + layout_words(role, tensor);
 }
 
@@ -54,7 +57,7 @@ template <class P>
 std::string common_words(const P& problem, const Tensor& w) {
   std::string words = text("{} n={} k={}{}{}{}", name(format_of(problem)), w.rows, w.cols, tensor_words("x", problem.x),
                            tensor_words("w", w), tensor_words("out", problem.out));
-  // The format tells of allow_tf32. The binding stops compiling when an option is added.
+  // The format tells of allow_tf32.
   const auto& [backend, allow_tf32, fast_accumulation, constant_weights, batch_invariant, max_sms] = problem.options;
   if (backend != Backend::automatic) words += text(" backend={}", name(backend));
   if (fast_accumulation) words += " fast-accumulation";
@@ -78,25 +81,29 @@ Signature Signature::bucket() const {
 }
 
 Signature signature_of(const Problem& problem) {
-  std::string words = common_words(problem, problem.w);
+  const auto& [device, x, w, out, bias, groups, options, epilogue, quantize_x] = problem;
+  const auto& [activation, accumulate, swiglu] = epilogue;
+  std::string words = common_words(problem, w);
   if (is_grouped(problem)) {
-    words += text(" grouping={} experts={}", name(problem.groups.grouping), problem.w.batches);
-  } else if (problem.out.batches != 1) {
-    words += text(" batches={}{}{}", problem.out.batches, problem.x.batches == 1 ? " x.broadcast" : "",
-                  problem.w.batches == 1 ? " w.broadcast" : "");
+    words += text(" grouping={} experts={}", name(groups.grouping), w.batches);
+  } else if (out.batches != 1) {
+    words += text(" batches={}{}{}", out.batches, x.batches == 1 ? " x.broadcast" : "",
+                  w.batches == 1 ? " w.broadcast" : "");
   }
-  if (problem.bias.data != nullptr) words += text(" bias={}", name(problem.bias.type));
-  if (problem.epilogue.activation != Activation::none)
-    words += text(" activation={}", name(problem.epilogue.activation));
-  if (problem.epilogue.accumulate) words += " accumulate";
-  return {words, problem.x.rows};
+  if (bias.data != nullptr) words += text(" bias={}", name(bias.type));
+  if (activation != Activation::none) words += text(" activation={}", name(activation));
+  if (accumulate) words += " accumulate";
+  return {words, x.rows};
 }
 
 Signature signature_of(const MoeProblem& problem) {
-  std::string words = common_words(problem, problem.w_gate_up);
-  words += text(" layer experts={} top-k={}", problem.w_gate_up.batches, problem.top_k);
-  if (problem.expert_map != nullptr) words += text(" global-experts={}", problem.global_experts);
-  return {words, problem.x.rows};
+  const auto& [device, x, w_gate_up, w_down, out, top_k, topk_ids, topk_weights, expert_map, global_experts,
+               quantize_activations, options, activation, swiglu, gate_up_bias, down_bias, weights_on_input,
+               activation_amax, gate_up_order, down_order] = problem;
+  std::string words = common_words(problem, w_gate_up);
+  words += text(" layer experts={} top-k={}", w_gate_up.batches, top_k);
+  if (expert_map != nullptr) words += text(" global-experts={}", global_experts);
+  return {words, x.rows};
 }
 
 Origin origin_of(Device device, Backend backend) {

@@ -55,7 +55,7 @@ inline std::vector<measure::Case> variants(Format format, std::int64_t m, std::i
       with(base, [](Case& c) { c.out.transposed = true, c.x.padding = 2, c.x.offset = 2, c.asymmetric = true; }),
   };
   if (!nibbles) cases.push_back(with(base, [](Case& c) { c.x.transposed = c.w.transposed = true; }));
-  if (measure::multiplies_in_fp8(format)) {
+  if (multiplies_in_fp8(format)) {
     cases.push_back(with(base, [](Case& c) { c.x.column_major_scales = true, c.w.scale_offset = 1; }));
     cases.push_back(with(base, [](Case& c) { c.x_fp8_type = c.w_fp8_type = DType::e5m2; }));
   }

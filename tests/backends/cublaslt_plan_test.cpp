@@ -30,8 +30,9 @@ float scale_of(const Matrix& matrix, int64_t rows, int64_t k, int64_t row, int64
       const int64_t tile = row / 128 * ceil_div(k, 64) + col / 64;
       return load_float(scales, DType::e4m3, tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col / 16 % 4);
     }
-    default: return 1;
+    case ScaleMode::none: break;
   }
+  return 1;
 }
 
 std::vector<double> decoded(const Matrix& matrix, int64_t batch, int64_t rows, int64_t k) {

@@ -57,7 +57,7 @@ std::vector<QuantizeOptions> options_for(Encoding encoding) {
   if (encoding == Encoding::fp8_group) rules = {automatic, ue8m0, deepgemm_2025};
   std::vector<QuantizeOptions> all(rules.size());
   std::ranges::transform(rules, all.begin(), with_rule);
-  if (quantizing::cpu::has_tensor_amax(encoding)) {
+  if (has_batch_scale(encoding)) {
     static std::array kAmax = {2.5F, -40.0F};
     all.emplace_back().amax = kAmax.data();
   }

@@ -2,13 +2,12 @@
 
 import ctypes
 import struct
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 from _matmill_command import library_path
 
 # The names of each enumeration's values, in order.
 TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "u4", "e8m0", "u8", "i32", "i64")
-ENCODINGS = ("plain", "fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4")
 BACKENDS = ("auto", "hopper", "cublaslt", "generic", "cpu", "mma")
 GROUPINGS = ("none", "offsets", "starts", "ends", "aligned", "masked")
 ACTIVATIONS = ("none", "gelu", "gelu-tanh", "swiglu", "silu", "relu2", "geglu", "geglu-tanh", "reglu2")
@@ -42,6 +41,24 @@ class Tensor(Structure):
 
 class Storage(Structure):
     _fields_ = (*_fields(c_int32, "encoding type fp8_type group_size asymmetric"), ("reserved", c_int32 * 7))
+
+
+class EncodingTraits(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        *_fields(c_uint32, "value_types scale_types"),
+        *_fields(c_int32, "block_rows block_cols grouped zero_points tensor_scale packs"),
+        ("reserved", c_int32 * 6),
+    )
+
+
+class FormatTraits(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        *_fields(c_int32, "x w"),
+        *_fields(c_uint32, "plain_types other_weights"),
+        ("reserved", c_int32 * 10),
+    )
 
 
 class Options(Structure):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from matmill._arguments import check_devices, check_shape, check_tensor
 from matmill._native import abi
+from matmill._native.formats import ENCODINGS, FOUR_BIT
 
 TYPE_NAMES = {
     torch.float32: "f32",
@@ -20,19 +21,9 @@ TYPE_NAMES = {
     torch.int64: "i64",
 }
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
-FOUR_BIT = ("int4", "nvfp4", "mxfp4")
 PART_NAMES = ("codes", "scales", "zero_points", "tensor_scale")
 VIEW_NAMES = dict(zip(PART_NAMES, ("values", *PART_NAMES[1:]), strict=True))  # in a matmill_tensor
 
-# The rows and columns that share a scale; 0 stands for all of them.
-_SCALE_BLOCKS = {
-    "fp8-tensor": (0, 0),
-    "fp8-row": (1, 0),
-    "fp8-group": (1, 128),
-    "fp8-block": (128, 128),
-    "nvfp4": (1, 16),
-    "mxfp4": (1, 32),
-}
 _MOST_PLANS = 16384
 _T = TypeVar("_T")
 _TYPE_CODES = {name: code for code, name in enumerate(abi.TYPES)}
@@ -58,13 +49,14 @@ class Layout(NamedTuple):
         return f"{self.format},{self.type},{self.group_size},{self.asymmetric},{self.divisor},{self.packed}"
 
     def part_names(self) -> list[str]:
-        present = (True, not self.packed, self.asymmetric and not self.packed, self.format == "nvfp4")
+        present = (True, not self.packed, self.asymmetric and not self.packed, ENCODINGS[self.format].tensor_scale)
         return [PART_NAMES[i] for i in range(len(PART_NAMES)) if present[i]]
 
     def parts(self, shape: Sequence[int]) -> list[Part]:
         """The tensors of a quantized matrix. Sizes may be symbolic, unless it is packed."""
         *stack, rows, cols = shape
-        block = (1, self.group_size) if self.format == "int4" else _SCALE_BLOCKS[self.format]
+        encoding = ENCODINGS[self.format]
+        block = (1, self.group_size) if encoding.grouped else encoding.block
         blocks = [*stack, _count(rows, block[0]), _count(cols, block[1])]
         if self.packed:
             codes = Part("codes", [_packed_bytes(self, shape)], torch.uint8)
@@ -81,11 +73,8 @@ class Layout(NamedTuple):
         return [part for part in every if part.name in self.part_names()]
 
     def view_types(self) -> tuple[str, str, str, str]:
-        if self.format == "int4":
-            return "u4", self.type, "u8", "f32"
-        if self.format in FOUR_BIT:
-            return "e2m1", "e4m3" if self.format == "nvfp4" else "e8m0", "u8", "f32"
-        return self.type, "f32", "u8", "f32"
+        values, scales = ENCODINGS[self.format].value_types, ENCODINGS[self.format].scale_types
+        return self.type if len(values) > 1 else values[0], self.type if len(scales) > 1 else scales[0], "u8", "f32"
 
 
 PLAIN = Layout("plain").text()
@@ -197,7 +186,7 @@ def _count(size: int, block: int) -> int:
 
 def _without_memory(layout: Layout, shape: Sequence[int]) -> abi.Tensor:
     views = (abi.View(None, _TYPE_CODES[type], 0, 0, 0, 1) for type in layout.view_types())
-    head = (abi.ENCODINGS.index(layout.format), layout.group_size, *(1, *map(int, shape))[-3:])
+    head = (ENCODINGS[layout.format].code, layout.group_size, *(1, *map(int, shape))[-3:])
     return abi.Tensor(*head, *views, float(layout.divisor), layout.asymmetric, layout.packed)
 
 

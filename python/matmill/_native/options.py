@@ -8,22 +8,10 @@ import torch
 
 from matmill._arguments import check_choice, check_dtype
 from matmill._native import abi
-from matmill._native.layout import TYPE_NAMES, Layout
+from matmill._native.formats import ENCODINGS, FORMATS
+from matmill._native.layout import DTYPES, TYPE_NAMES, Layout
 
-PLAIN_FORMATS = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# What x and w are quantized to, if they come plain.
-QUANTIZED_FORMATS = {
-    "fp8-tensor": ("fp8-tensor", "fp8-tensor"),
-    "fp8-row": ("fp8-row", "fp8-row"),
-    "fp8-block": ("fp8-group", "fp8-block"),
-    "nvfp4": ("nvfp4", "nvfp4"),
-    "mxfp4": ("mxfp4", "mxfp4"),
-    "int4": ("plain", "int4"),
-    "fp8-a16": ("plain", "fp8-row"),
-    "nvfp4-a16": ("plain", "nvfp4"),
-    "mxfp4-a16": ("plain", "mxfp4"),
-}
-FORMATS = (*PLAIN_FORMATS, *QUANTIZED_FORMATS)
+PLAIN_FORMATS = {name: DTYPES[row.plain_types[0]] for name, row in FORMATS.items() if row.weights[0] == "plain"}
 
 
 class Options(NamedTuple):
@@ -50,7 +38,8 @@ class Options(NamedTuple):
         return n // 2 if self.activation == "swiglu" else n
 
     def encodings(self) -> tuple[str, str]:
-        return QUANTIZED_FORMATS.get(self.format, ("plain", "plain"))
+        """What x and w are quantized to, if they come plain."""
+        return (FORMATS[self.format].x, FORMATS[self.format].weights[0]) if self.format else ("plain", "plain")
 
 
 @cache
@@ -64,7 +53,7 @@ def checked_options(
 ) -> Options:
     """The flags are those of Options, in its order."""
     if format is not None:
-        check_choice("format", format, FORMATS)
+        check_choice("format", format, tuple(FORMATS))
     if backend is not None:
         check_choice("backend", backend, abi.BACKENDS)
     if activation is not None:
@@ -101,7 +90,7 @@ def parse_recipe(text: str) -> Recipe:
 
 def _nvfp4_divisor(recipe: Recipe) -> str:
     """1 for a rule that nvfp4 does not take, which the library reports when it is asked to quantize."""
-    storage, target = abi.Storage(abi.ENCODINGS.index("nvfp4")), abi.Tensor()
+    storage, target = abi.Storage(ENCODINGS["nvfp4"].code), abi.Tensor()
     refused = abi.library.matmill_describe_quantized(storage, abi.Tensor(), recipe.in_c(), target)
     return str(1.0 if refused else target.tensor_divisor)
 
@@ -128,13 +117,14 @@ def target_layout(
     asymmetric: bool = False,
 ) -> Layout:
     """The layout that quantizing a tensor of `dtype` gives."""
-    if format == "int4":
+    encoding = ENCODINGS[format]
+    if encoding.grouped:
         return int4_layout(torch.float16 if dtype == torch.float16 else torch.bfloat16, group_size, asymmetric)
     if asymmetric or group_size != 128:
         raise ValueError(f"asymmetric and group_size apply only to int4, not to {format}")
-    if format == "nvfp4":
+    if encoding.tensor_scale:
         return Layout(format, divisor=_NVFP4_DIVISORS[recipe.scale_rule, recipe.rounding])
-    if format == "mxfp4":
+    if len(encoding.value_types) == 1:
         return Layout(format)
     check_dtype("fp8_dtype", fp8_dtype, (torch.float8_e4m3fn, torch.float8_e5m2))
     return Layout(format, TYPE_NAMES[fp8_dtype])

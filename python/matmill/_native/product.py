@@ -9,6 +9,7 @@ from matmill._arguments import check_devices, check_shape, check_tensor
 from matmill._native import abi
 from matmill._native.conversions import quantize_if_plain
 from matmill._native.device import ordinal, stream_getter
+from matmill._native.formats import FORMATS
 from matmill._native.layout import PLAIN, Operand, c_tensor, c_view, cached_layout, remember, signature_of
 from matmill._native.options import PLAIN_FORMATS, Options
 
@@ -133,7 +134,7 @@ def _check_format(options: Options, operand: Operand, name: str, side: int) -> N
     accepted: tuple[object, ...] = (PLAIN_FORMATS.get(options.format, options.encodings()[side]),)
     if accepted == ("plain",):
         accepted = (torch.bfloat16, torch.float16)
-    elif options.format == "fp8-a16":
-        accepted = ("fp8-tensor", "fp8-row", "fp8-block")
+    elif side == 1 and options.format not in PLAIN_FORMATS:
+        accepted = FORMATS[options.format].weights
     if found not in accepted:
         raise ValueError(f"{name} is {found}; format {options.format!r} needs {' or '.join(map(str, accepted))}")

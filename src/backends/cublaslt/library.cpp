@@ -9,6 +9,7 @@
 
 #include "backends/cublaslt/cublaslt.hpp"
 #include "core/text.hpp"
+#include "matmill/describe.hpp"
 #include "runtime/shared_library.hpp"
 
 namespace matmill::cublaslt {
@@ -88,8 +89,14 @@ cudaDataType_t library_type(DType type) {
     case DType::e4m3: return CUDA_R_8F_E4M3;
     case DType::e5m2: return CUDA_R_8F_E5M2;
     case DType::e2m1: return CUDA_R_4F_E2M1;
-    default: return CUDA_R_32F;
+    case DType::f32: return CUDA_R_32F;
+    case DType::u4:
+    case DType::e8m0:
+    case DType::u8:
+    case DType::i32:
+    case DType::i64: break;
   }
+  fail(ErrorCode::internal, "cuBLASLt has no matrices of {}", name(type));
 }
 
 cublasLtMatmulMatrixScale_t library_mode(ScaleMode mode) {
@@ -98,8 +105,10 @@ cublasLtMatmulMatrixScale_t library_mode(ScaleMode mode) {
     case ScaleMode::per_group: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
     case ScaleMode::per_block: return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
     case ScaleMode::nvfp4: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
-    default: return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+    case ScaleMode::none:
+    case ScaleMode::scalar: break;
   }
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
 }
 
 /// The first version with the mode. An older one is not known to refuse it.

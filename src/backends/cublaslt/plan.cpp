@@ -48,13 +48,7 @@ bool has_whole_vectors(const Tensor& tensor) {
 /// What FP8 and FP4 products ask of every matrix.
 bool has_vector_rows(const Tensor& tensor) { return as_matrix(tensor).row_major && has_whole_vectors(tensor); }
 
-bool has_tensor_scale(const Tensor& tensor) {
-  return tensor.encoding == Encoding::fp8_tensor || tensor.encoding == Encoding::nvfp4;
-}
-
-bool has_fp8_blocks(const Tensor& tensor) {
-  return tensor.encoding == Encoding::fp8_group || tensor.encoding == Encoding::fp8_block;
-}
+bool has_fp8_blocks(const Tensor& tensor) { return is_fp8(tensor.encoding) && has_block_scales(tensor.encoding); }
 
 bool either_is(const Problem& problem, Encoding encoding) {
   return problem.x.encoding == encoding || problem.w.encoding == encoding;
@@ -115,7 +109,7 @@ std::optional<Plan> nvfp4_plan(const Problem& problem, const Route& route, int c
 
 /// A type that holds the decoded values exactly, or for weight-only formats as well as the activations' type does.
 DType decoded_type(const Problem& problem) {
-  const bool wide_scales = problem.w.encoding == Encoding::mxfp4;  // E8M0 reaches far past f16's range
+  const bool wide_scales = is_microscaled(problem.w.encoding);  // E8M0 reaches far past f16's range
   if (problem.x.encoding == Encoding::plain) {
     return wide_scales && problem.x.values.type == DType::f16 ? DType::f32 : problem.x.values.type;
   }
@@ -129,7 +123,7 @@ std::optional<Plan> decoded_plan(const Problem& problem, const Route& route) {
   const bool keeps_x = weight_only && problem.x.values.type == type;
   if (route.repack && !keeps_x) return std::nullopt;
   const auto decoded = [&](const Tensor& tensor) {
-    const bool late = has_tensor_scale(tensor) || (tensor.encoding == Encoding::fp8_row && !weight_only);
+    const bool late = has_batch_scale(tensor.encoding) || (has_row_scales(tensor) && !weight_only);
     return OperandPlan{.values = Staging::decode, .type = type, .late_scale = late};
   };
   Plan plan;
@@ -153,7 +147,7 @@ std::optional<Plan> operand_plans(const Problem& problem, const Route& route, in
 /// Whether one alpha per call covers the operand's late scale.
 bool fits_alpha(const Tensor& tensor, const OperandPlan& operand, bool batched) {
   return !operand.late_scale ||
-         (has_tensor_scale(tensor) && !has_row_scales(tensor) && !(batched && tensor.batches > 1));
+         (has_batch_scale(tensor.encoding) && !has_row_scales(tensor) && !(batched && tensor.batches > 1));
 }
 
 /// Only combinations that NVIDIA documents: the heuristic is not known to reject all others.
@@ -211,14 +205,16 @@ bool scales_fit(const Tensor& tensor, const OperandPlan& operand, int64_t piece_
   switch (operand.scale_mode) {
     case ScaleMode::scalar: return true;
     case ScaleMode::per_row:
-      return unpadded && (tensor.rows == 1 || (tensor.encoding == Encoding::fp8_row && scales.row_stride == 1));
+      return unpadded && (tensor.rows == 1 || (has_row_scales(tensor) && scales.row_stride == 1));
     case ScaleMode::per_group:
       return unpadded && scales.row_stride == 1 &&
              (cols == 1 || (scales.col_stride == tensor.rows && piece_rows == tensor.rows));
     case ScaleMode::per_block:
       return cols % 4 == 0 && scales.col_stride == 1 && (scale_rows(tensor) == 1 || scales.row_stride == cols);
-    default: return false;
+    case ScaleMode::none:
+    case ScaleMode::nvfp4: break;
   }
+  return false;
 }
 
 /// Panels start a multiple of 128 rows, and so of 16 bytes, after their tensor.

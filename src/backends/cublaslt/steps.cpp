@@ -34,7 +34,7 @@ Tensor slice(Tensor tensor, int64_t batch, int64_t batches, int64_t row, int64_t
     advance(tensor.scales, batch, scale_row, 0);
     if (tensor.asymmetric) advance(tensor.zero_points, batch, scale_row, 0);
   }
-  if (tensor.encoding == Encoding::nvfp4) advance(tensor.tensor_scale, batch, has_row_scales(tensor) ? row : 0, 0);
+  if (has_tensor_scale(tensor.encoding)) advance(tensor.tensor_scale, batch, has_row_scales(tensor) ? row : 0, 0);
   tensor.batches = batches;
   tensor.rows = rows;
   return tensor;
@@ -68,7 +68,7 @@ PaddedCopy scale_copy(const Tensor& operand, const OperandPlan& plan, void* targ
   if (plan.scale_mode == ScaleMode::per_block) {
     return {scales, 1, scale_rows(operand), cols, target, scale_rows(operand), round_up(cols, 4)};
   }
-  const int64_t row_step = operand.encoding == Encoding::fp8_tensor ? 0 : scales.row_stride;
+  const int64_t row_step = has_batch_scale(operand.encoding) ? 0 : scales.row_stride;
   const View turned = {scales.data, scales.type, 0, scales.col_stride, row_step};
   return {turned, 1, cols, operand.rows, target, cols, round_up(operand.rows, plan.row_multiple)};
 }

@@ -57,8 +57,10 @@ std::string GroupedConfig::name() const {
 }
 
 KernelSpec grouped_kernel(const GroupedShape& shape) {
-  return {"kernels/hopper/grouped.cuh", text("Grouped<GroupedShape{{{}, {}, {}, {}}}>", spelled(shape.operands),
-                                             spelled(shape.finish), shape.gathers, shape.narrow_short_tiles)};
+  const auto& [operands, finish, gathers, narrow_short_tiles] = shape;
+  return {"kernels/hopper/grouped.cuh",
+          text("Grouped<GroupedShape{{.operands = {}, .finish = {}, .gathers = {}, .narrow_short_tiles = {}}}>",
+               spelled(operands), spelled(finish), gathers, narrow_short_tiles)};
 }
 
 KernelSpec plan_kernel() { return {"kernels/hopper/plan.cuh", "PlanGroups"}; }

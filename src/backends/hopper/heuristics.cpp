@@ -52,10 +52,16 @@ std::optional<std::size_t> crossover_index(Format format) {
     case Format::fp8_tensor: return 1;
     case Format::fp8_row: return 2;
     case Format::fp8_block: return 3;
+    case Format::nvfp4:
+    case Format::mxfp4:
+    case Format::int4:
+    case Format::fp8_a16:
+    case Format::nvfp4_a16:
+    case Format::mxfp4_a16: return 4;
     case Format::fp32:
-    case Format::tf32: return std::nullopt;
-    default: return 4;
+    case Format::tf32: break;
   }
+  return std::nullopt;
 }
 
 }  // namespace matmill::hopper

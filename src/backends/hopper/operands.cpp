@@ -60,15 +60,14 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
 }
 
 View outer_scales(const Tensor& tensor) {
-  const bool per_row = has_row_scales(tensor);
-  if (!per_row && tensor.encoding != Encoding::fp8_tensor && tensor.encoding != Encoding::nvfp4) return {};
-  View scales = tensor.encoding == Encoding::nvfp4 ? tensor.tensor_scale : tensor.scales;
+  if (!has_outer_scale(tensor.encoding)) return {};
+  View scales = outer_scale_view(tensor);
   scales.batch_stride = step(tensor.batches, scales.batch_stride);
-  if (!per_row) scales.row_stride = 0;
+  if (!has_row_scales(tensor)) scales.row_stride = 0;
   return scales;
 }
 
-float outer_divisor(const Tensor& tensor) { return tensor.encoding == Encoding::nvfp4 ? tensor.tensor_divisor : 1; }
+float outer_divisor(const Tensor& tensor) { return has_tensor_scale(tensor.encoding) ? tensor.tensor_divisor : 1; }
 
 }  // namespace
 
@@ -84,7 +83,7 @@ std::string refusal(const Problem& problem) {
   if (w.encoding == Encoding::fp8_block && std::max(x.scales.col_stride, w.scales.col_stride) >= kSizeLimit) {
     return "block scales need a stride below 2^28 along k";
   }
-  if (is_four_bit(w.encoding) && !w.packed) return "4-bit weights must be packed first";
+  if (traits(w.encoding).packs && !w.packed) return "4-bit weights must be packed first";
   if (w.packed && !is_aligned(w.values.data, kCopyAlignment)) return "packed weights must be aligned to 16 bytes";
   if (is_transposed(x) && (is_grouped(problem) || w.encoding != Encoding::plain)) return "x must be contiguous along k";
   if (is_transposed(w) && is_grouped(problem)) return "w must be contiguous along k";
@@ -101,7 +100,7 @@ kernels::Operands operands_of(const Problem& problem) {
   const Tensor& w = problem.w;
   kernels::Operands operands = {is_four_bit(problem.x.encoding) ? DType::bf16 : problem.x.values.type, w.values.type,
                                 w.encoding == Encoding::fp8_tensor ? Encoding::fp8_row : w.encoding};
-  if (w.encoding == Encoding::int4) {
+  if (is_integer(w.encoding)) {
     operands.scale = w.scales.type;
     operands.group_size = w.group_size == 0 ? packed::kSlabCols : w.group_size;
     operands.asymmetric = w.asymmetric;
@@ -138,11 +137,14 @@ std::vector<kernels::Operands> common_operands() {
 }
 
 std::string spelled(const kernels::Operands& operands) {
-  std::string encoding(name(operands.encoding));
-  std::ranges::replace(encoding, '-', '_');
-  return text("{{DType::{}, DType::{}, Encoding::{}, DType::{}, {}, {}, {}, {}, {}}}", name(operands.x),
-              name(operands.w), encoding, name(operands.scale), operands.group_size, operands.asymmetric,
-              operands.x_transposed, operands.w_transposed, operands.invariant);
+  // As in the kernels' names, the binding stops compiling when the struct gains a field that the device would miss.
+  const auto& [x, w, encoding, scale, group_size, asymmetric, x_transposed, w_transposed, invariant] = operands;
+  std::string enumerator(name(encoding));
+  std::ranges::replace(enumerator, '-', '_');
+  return text(
+      "{{.x = DType::{}, .w = DType::{}, .encoding = Encoding::{}, .scale = DType::{}, .group_size = {}, "
+      ".asymmetric = {}, .x_transposed = {}, .w_transposed = {}, .invariant = {}}}",
+      name(x), name(w), enumerator, name(scale), group_size, asymmetric, x_transposed, w_transposed, invariant);
 }
 
 std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static_cast<int>(finish)); }

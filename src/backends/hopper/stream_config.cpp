@@ -196,9 +196,11 @@ std::string StreamConfig::name() const {
 }
 
 KernelSpec stream_kernel(const StreamShape& shape) {
+  const auto& [operands, finish, tokens, row_groups, k_groups, depth, blocks_per_sm] = shape;
   return {"kernels/hopper/stream.cuh",
-          text("Stream<StreamShape{{{}, {}, {}, {}, {}, {}, {}}}>", spelled(shape.operands), spelled(shape.finish),
-               shape.tokens, shape.row_groups, shape.k_groups, shape.depth, shape.blocks_per_sm)};
+          text("Stream<StreamShape{{.operands = {}, .finish = {}, .tokens = {}, .row_groups = {}, .k_groups = {}, "
+               ".depth = {}, .blocks_per_sm = {}}}>",
+               spelled(operands), spelled(finish), tokens, row_groups, k_groups, depth, blocks_per_sm)};
 }
 
 LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes) {

@@ -39,9 +39,10 @@ std::string TiledConfig::name() const {
 }
 
 KernelSpec tiled_kernel(kernels::TiledShape shape) {
-  shape.operands.invariant = false;  // its tiles are all tall enough, so one kernel serves both modes
-  return {"kernels/hopper/tiled.cuh",
-          text("Tiled<TiledShape{{{}, {}, {}}}>", spelled(shape.operands), spelled(shape.finish), shape.staged_boxes)};
+  auto& [operands, finish, staged_boxes] = shape;
+  operands.invariant = false;  // its tiles are all tall enough, so one kernel serves both modes
+  return {"kernels/hopper/tiled.cuh", text("Tiled<TiledShape{{.operands = {}, .finish = {}, .staged_boxes = {}}}>",
+                                           spelled(operands), spelled(finish), staged_boxes)};
 }
 
 kernels::TiledSchedule tiled_schedule(const TiledConfig& config, const Sizes& sizes) {

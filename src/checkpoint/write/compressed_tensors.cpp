@@ -101,12 +101,15 @@ Settings settings_of(const Storage& storage) {
               ""};
     case Encoding::mxfp4:
       return {"mxfp4-pack-quantized", fp4 + R"("group", "group_size": 32, "scale_dtype": "torch.uint8")", ""};
-    default:
+    case Encoding::int4:
       return {"pack-quantized",
               R"("num_bits": 4, "type": "int", "strategy": )" +
                   (storage.group_size == 0 ? R"("channel")" : text(R"("group", "group_size": {})", storage.group_size)),
               ""};
+    case Encoding::plain:
+    case Encoding::fp8_group: break;
   }
+  fail(ErrorCode::internal, "compressed-tensors has no {} weights", name(storage.encoding));
 }
 
 }  // namespace

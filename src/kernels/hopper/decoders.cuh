@@ -198,11 +198,12 @@ MATMILL_DEVICE void decode_steps(uint32_t (&weights)[kSteps][4], const Decoder& 
 /// The decoder for a tile of kTokens.
 template <Operands kOperands, int kTokens>
 MATMILL_DEVICE auto decoder_for(const Slab& slab) {
-  if constexpr (kOperands.encoding == Encoding::int4) {
+  if constexpr (is_integer(kOperands.encoding)) {
     return Int4Decoder<kOperands, !kOperands.scales_slab_sums(kTokens)>(slab);
-  } else if constexpr (kOperands.packed()) {
+  } else if constexpr (is_e2m1(kOperands.encoding)) {
     return Fp4Decoder<kOperands, kTokens != 192>(slab);  // at that height alone, the branch costs 12%
   } else {
+    static_assert(!kOperands.weight_only() || is_fp8(kOperands.encoding));
     return Fp8Decoder<kOperands>(slab);
   }
 }

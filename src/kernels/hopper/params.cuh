@@ -26,7 +26,7 @@ struct Operands {
   bool w_transposed = false;
   bool invariant = false;  ///< int4: short tiles must round as tall ones do, for batch_invariant
 
-  [[nodiscard]] MATMILL_HD constexpr bool packed() const { return is_four_bit(encoding); }
+  [[nodiscard]] MATMILL_HD constexpr bool packed() const { return traits(encoding).packs; }
   [[nodiscard]] MATMILL_HD constexpr bool transposed() const { return x_transposed || w_transposed; }
   [[nodiscard]] MATMILL_HD constexpr bool weight_only() const { return bits_of(w) < bits_of(x); }
   [[nodiscard]] MATMILL_HD constexpr int block_depth() const { return bits_of(w) == 16 ? 64 : 128; }
@@ -38,12 +38,10 @@ struct Operands {
   [[nodiscard]] MATMILL_HD constexpr int slab_bytes() const { return packed() ? slab_layout().bytes() : kBoxBytes; }
   [[nodiscard]] MATMILL_HD constexpr bool scales_slabs() const { return encoding == Encoding::fp8_block; }
   [[nodiscard]] MATMILL_HD constexpr bool scales_token_blocks() const { return scales_slabs() && !weight_only(); }
-  [[nodiscard]] MATMILL_HD constexpr bool scales_result() const {
-    return encoding == Encoding::fp8_row || encoding == Encoding::nvfp4;
-  }
+  [[nodiscard]] MATMILL_HD constexpr bool scales_result() const { return has_outer_scale(encoding); }
   /// Whether a slab's sums take its int4 scales, rather than its weights. In a short tile they are fewer.
   [[nodiscard]] MATMILL_HD constexpr bool scales_slab_sums(int tokens) const {
-    return encoding == Encoding::int4 && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant;
+    return is_integer(encoding) && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant;
   }
   /// NVFP4 weights are decoded too small by this power of two, which saves a multiplication per pair.
   [[nodiscard]] MATMILL_HD constexpr float decode_deficit() const {

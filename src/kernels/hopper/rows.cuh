@@ -89,8 +89,16 @@ struct RowWriter {
       case DType::f32: return access.template operator()<DType::f32>();
       case DType::f16: return access.template operator()<DType::f16>();
       case DType::bf16: return access.template operator()<DType::bf16>();
-      default: return access.template operator()<DType::e4m3>();
+      case DType::e4m3:
+      case DType::e5m2:
+      case DType::e2m1:
+      case DType::u4:
+      case DType::e8m0:
+      case DType::u8:
+      case DType::i32:
+      case DType::i64: break;
     }
+    access.template operator()<DType::e4m3>();
   }
 
   template <DType kType>

@@ -82,8 +82,9 @@ class TiledFetch {
       switch (p.schedule.sharing) {
         case Sharing::nothing: return fetch_tile<Sharing::nothing>(tile, stages);
         case Sharing::tokens: return fetch_tile<Sharing::tokens>(tile, stages);
-        default: return fetch_tile<Sharing::weights>(tile, stages);
+        case Sharing::weights: break;
       }
+      fetch_tile<Sharing::weights>(tile, stages);
     });
     // The block must outlive the other block's last signals to its barriers. Flipped consumers wait for one stage more.
     MATMILL_ROLLED

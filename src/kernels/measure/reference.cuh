@@ -85,8 +85,13 @@ struct ReferenceProduct {
       case DType::e5m2: return load_piece<DType::e5m2>(view, start, count, piece);
       case DType::e2m1: return load_piece<DType::e2m1>(view, start, count, piece);
       case DType::u4: return load_piece<DType::u4>(view, start, count, piece);
-      default: return load_piece<DType::f32>(view, start, count, piece);
+      case DType::f32:
+      case DType::e8m0:
+      case DType::u8:
+      case DType::i32:
+      case DType::i64: break;
     }
+    load_piece<DType::f32>(view, start, count, piece);
   }
 
   static MATMILL_DEVICE void stage(const Tensor& tensor, const Source& from, int64_t first_col, Panel& panel) {
@@ -99,7 +104,7 @@ struct ReferenceProduct {
     double scale = 0;
     if (count > 0) {
       scale = from.outer_scale * block_scale(tensor, from.batch, from.row, col);
-      if (tensor.encoding == Encoding::int4) zero = static_cast<float>(zero_point(tensor, from.batch, from.row, col));
+      if (is_integer(tensor.encoding)) zero = static_cast<float>(zero_point(tensor, from.batch, from.row, col));
       load_piece(tensor.values, element_offset(tensor.values, from.batch, from.row, col), count, piece);
     }
     MATMILL_UNROLL

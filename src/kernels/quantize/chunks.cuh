@@ -42,10 +42,19 @@ MATMILL_HD void load_values(const View& source, Cursor at, float (&values)[kWidt
     }
   };
   switch (source.type) {
-    case DType::bf16: load_as(DType::bf16); break;
-    case DType::f16: load_as(DType::f16); break;
-    default: load_as(DType::f32);
+    case DType::bf16: return load_as(DType::bf16);
+    case DType::f16: return load_as(DType::f16);
+    case DType::f32:
+    case DType::e4m3:
+    case DType::e5m2:
+    case DType::e2m1:
+    case DType::u4:
+    case DType::e8m0:
+    case DType::u8:
+    case DType::i32:
+    case DType::i64: break;
   }
+  load_as(DType::f32);
 }
 
 /// Multiplies by T[i][j] = sign[i] * (-1)^popcount(i & j) / 4 and rounds to `type`.

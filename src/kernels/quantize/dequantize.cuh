@@ -107,8 +107,8 @@ struct Fp8Reader {
 
 template <Encoding kEncoding, bool kPacked>
 struct FourBitReader {
-  static constexpr bool kHasTensorScale = kEncoding == Encoding::nvfp4;
-  static constexpr bool kInteger = kEncoding == Encoding::int4;
+  static constexpr bool kHasTensorScale = has_tensor_scale(kEncoding);
+  static constexpr bool kInteger = is_integer(kEncoding);
   /// Canonical: one word per row. Packed: for each pair of rows, a word per two columns.
   uint32_t words[kPacked ? 2 * DecodeBand::kRows : DecodeBand::kRows] = {};
   uint32_t scales[DecodeBand::kRows] = {};
@@ -173,8 +173,8 @@ struct FourBitReader {
   }
 
   [[nodiscard]] MATMILL_DEVICE float decode_scale(uint32_t code) const {
-    if constexpr (kEncoding == Encoding::nvfp4) return decode_e4m3(static_cast<uint8_t>(code));
-    if constexpr (kEncoding == Encoding::mxfp4) return decode_e8m0(static_cast<uint8_t>(code));
+    if constexpr (contains(traits(kEncoding).scale_types, DType::e4m3)) return decode_e4m3(static_cast<uint8_t>(code));
+    if constexpr (is_microscaled(kEncoding)) return decode_e8m0(static_cast<uint8_t>(code));
     return bf16_scales ? decode_half<DType::bf16>(code, 0) : decode_half<DType::f16>(code, 0);
   }
 

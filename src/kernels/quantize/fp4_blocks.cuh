@@ -209,7 +209,7 @@ struct QuantizeFp4Blocks {
   };
 
   [[nodiscard]] MATMILL_HD Fp4Scale choose_scale(Block& block, uint32_t amax) const {
-    if (recipe.target.encoding == Encoding::mxfp4) return mxfp4_scale(recipe.rule, amax);
+    if (is_microscaled(recipe.target.encoding)) return mxfp4_scale(recipe.rule, amax);
     const float tensor_amax = stored_outer_scale(recipe.target, block.batch, 0);
     return Nvfp4Scaler::make(recipe.rule, recipe.unbiased, tensor_amax).choose(amax, [&](auto visit) {
       block.for_each_run(false, visit);

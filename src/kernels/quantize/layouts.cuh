@@ -50,7 +50,7 @@ struct Unpack {
     if ((col & (scale_block(source).cols - 1)) != 0) return;
     copy_element(scale_place(target, batch, row, col), scale_place(source, batch, row, col),
                  bits_of(source.scales.type) / 8);
-    if (source.encoding != Encoding::int4 || !source.asymmetric) return;
+    if (!has_zero_points(source)) return;
     copy_element(zero_point_place(target, batch, row, col), zero_point_place(source, batch, row, col), 1);
   }
 };
@@ -73,8 +73,8 @@ struct Pack {
     const int pair = in_slab / 32;
     const int64_t row = row_block * packed::kSlabRows + pair / 8 * 16 + pair % 8;
     const int64_t col = item / kWordsPerSlab * packed::kSlabCols + in_slab / 4 % 8 * 16 + in_slab % 4 * 2;
-    const uint32_t word = source.encoding == Encoding::int4 ? gather<Encoding::int4>(batch, row, col)
-                                                            : gather<Encoding::nvfp4>(batch, row, col);
+    const uint32_t word = is_integer(source.encoding) ? gather<Encoding::int4>(batch, row, col)
+                                                      : gather<Encoding::nvfp4>(batch, row, col);
     const int place = packed::code_place(row_in_slab(row), col_in_slab(col)).word;
     reinterpret_cast<uint32_t*>(slab_of(target, batch, row, col))[place] = word;
     if (((scale_block(source).cols - 1) & col_in_slab(col)) != 0) return;
@@ -108,7 +108,7 @@ struct Pack {
     };
     copy_or_clear(scale_place(target, batch, row, col), scale_place(source, batch, row, col),
                   bits_of(source.scales.type) / 8);
-    if (source.encoding != Encoding::int4 || !source.asymmetric) return;
+    if (!has_zero_points(source)) return;
     copy_or_clear(zero_point_place(target, batch, row, col), zero_point_place(source, batch, row, col), 1);
   }
 };

@@ -11,7 +11,9 @@ enum class Rule : int32_t { automatic, static_6, static_4, mse, mae, abs_max, oc
 
 constexpr float kLargestFloat = 0x1.FFFFFEp127F;
 
-MATMILL_HD constexpr bool is_four_over_six(Rule rule) { return rule >= Rule::mse && rule <= Rule::abs_max; }
+MATMILL_HD constexpr bool is_four_over_six(Rule rule) {
+  return contains(kSetOf<Rule::mse, Rule::mae, Rule::abs_max>, rule);
+}
 
 /// Floats whose largest magnitude is a batch's amax: one from the caller, or one from each block of a measuring pass.
 struct AmaxParts {

@@ -1,7 +1,6 @@
 #include "measure/cases/case.hpp"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <numeric>
 
@@ -21,12 +20,13 @@ std::vector<int32_t> aligned_index(std::span<const int32_t> rows, int64_t spare_
 }
 
 std::string departures(std::string_view role, const Layout& layout) {
+  const auto& [transposed, padding, offset, column_major_scales, scale_offset] = layout;
   std::string words;
-  if (layout.transposed) words += text(" {}.transposed", role);
-  if (layout.padding != 0) words += text(" {}.padding={}", role, layout.padding);
-  if (layout.offset != 0) words += text(" {}.offset={}", role, layout.offset);
-  if (layout.column_major_scales) words += text(" {}.scales=column-major", role);
-  if (layout.scale_offset != 0) words += text(" {}.scale_offset={}", role, layout.scale_offset);
+  if (transposed) words += text(" {}.transposed", role);
+  if (padding != 0) words += text(" {}.padding={}", role, padding);
+  if (offset != 0) words += text(" {}.offset={}", role, offset);
+  if (column_major_scales) words += text(" {}.scales=column-major", role);
+  if (scale_offset != 0) words += text(" {}.scale_offset={}", role, scale_offset);
   return words;
 }
 
@@ -38,8 +38,8 @@ std::string type_departures(const Case& spec) {
   if (is_fp8(x.encoding) && x.fp8_type != DType::e4m3) words += " x=e5m2";
   if (is_fp8(w.encoding) && w.fp8_type != DType::e4m3) words += " w=e5m2";
   if (spec.format == Format::fp8_a16) words += text(" w={}", name(w.encoding));
-  if (spec.format == Format::int4) words += text(" group={}{}", spec.group_size, spec.asymmetric ? " asymmetric" : "");
-  if (is_four_bit(w.encoding) && !spec.packed) words += " unpacked";
+  if (is_integer(w.encoding)) words += text(" group={}{}", spec.group_size, spec.asymmetric ? " asymmetric" : "");
+  if (traits(w.encoding).packs && !spec.packed) words += " unpacked";
   if (spec.out_type) words += text(" out={}", name(*spec.out_type));
   if (spec.bias_type) words += text(" bias={}", name(*spec.bias_type));
   return words;
@@ -47,20 +47,7 @@ std::string type_departures(const Case& spec) {
 
 }  // namespace
 
-std::span<const Format> all_formats() {
-  using enum Format;
-  static constexpr std::array kFormats = {fp32,  tf32,  fp16, bf16,    fp8_tensor, fp8_row,  fp8_block,
-                                          nvfp4, mxfp4, int4, fp8_a16, nvfp4_a16,  mxfp4_a16};
-  return kFormats;
-}
-
-bool is_weight_only(Format format) { return format >= Format::int4 && format <= Format::mxfp4_a16; }
-
-bool multiplies_in_fp8(Format format) { return format >= Format::fp8_tensor && format <= Format::fp8_block; }
-
-bool has_layers(Format format) {
-  return format == Format::bf16 || format == Format::fp16 || multiplies_in_fp8(format) || is_weight_only(format);
-}
+bool has_layers(Format format) { return traits(format).arithmetic == Precision::half || is_fp8(traits(format).x); }
 
 Case dense_case(Format format, int64_t m, int64_t n, int64_t k) {
   Case spec;
@@ -104,35 +91,20 @@ Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermed
 }
 
 Storage x_storage(const Case& spec) {
-  if (spec.format == Format::fp32 || spec.format == Format::tf32) return {.type = DType::f32};
-  if (spec.format == Format::fp16) return {.type = DType::f16};
-  if (spec.format == Format::bf16) return {.type = DType::bf16};
-  if (is_weight_only(spec.format) || spec.task == Task::layer) return {.type = spec.activation_type};
-  const Encoding encoding = spec.format == Format::fp8_block ? Encoding::fp8_group : w_storage(spec).encoding;
-  return {.encoding = encoding, .fp8_type = spec.x_fp8_type};
+  const FormatTraits format = traits(spec.format);
+  if (format.x == Encoding::plain || spec.task == Task::layer) {
+    return {.type = type_from(format.plain_types, spec.activation_type)};
+  }
+  return {.encoding = format.x, .fp8_type = spec.x_fp8_type};
 }
 
 Storage w_storage(const Case& spec) {
-  Storage storage{Encoding::plain, spec.activation_type, spec.w_fp8_type, spec.group_size, false};
-  switch (spec.format) {
-    case Format::fp32:
-    case Format::tf32: storage.type = DType::f32; break;
-    case Format::fp16: storage.type = DType::f16; break;
-    case Format::bf16: storage.type = DType::bf16; break;
-    case Format::fp8_tensor: storage.encoding = Encoding::fp8_tensor; break;
-    case Format::fp8_row: storage.encoding = Encoding::fp8_row; break;
-    case Format::fp8_block: storage.encoding = Encoding::fp8_block; break;
-    case Format::fp8_a16: storage.encoding = spec.fp8_a16_encoding; break;
-    case Format::nvfp4:
-    case Format::nvfp4_a16: storage.encoding = Encoding::nvfp4; break;
-    case Format::mxfp4:
-    case Format::mxfp4_a16: storage.encoding = Encoding::mxfp4; break;
-    case Format::int4:
-      storage.encoding = Encoding::int4;
-      storage.asymmetric = spec.asymmetric;
-      break;
-  }
-  return storage;
+  const FormatTraits format = traits(spec.format);
+  return {.encoding = spec.format == Format::fp8_a16 ? spec.fp8_a16_encoding : format.w,
+          .type = type_from(format.plain_types, spec.activation_type),
+          .fp8_type = spec.w_fp8_type,
+          .group_size = spec.group_size,
+          .asymmetric = spec.asymmetric && is_integer(format.w)};
 }
 
 DType out_type(const Case& spec) { return spec.out_type.value_or(x_storage(spec).type); }
@@ -144,14 +116,16 @@ Storage out_storage(const Case& spec) {
 int64_t out_cols(const Case& spec) { return spec.epilogue.activation == Activation::swiglu ? spec.n / 2 : spec.n; }
 
 std::vector<std::string> mode_words(const Case& spec) {
+  const auto& [activation, accumulate, swiglu] = spec.epilogue;
+  const auto& [backend, allow_tf32, fast_accumulation, constant_weights, batch_invariant, max_sms] = spec.options;
   std::vector<std::string> words;
-  if (spec.epilogue.activation != Activation::none) words.emplace_back(name(spec.epilogue.activation));
-  if (spec.epilogue.accumulate) words.emplace_back("accumulate");
+  if (activation != Activation::none) words.emplace_back(name(activation));
+  if (accumulate) words.emplace_back("accumulate");
   if (spec.quantized_out) words.emplace_back("out=fp8-group");
-  if (spec.options.batch_invariant) words.emplace_back("batch-invariant");
-  if (spec.options.constant_weights) words.emplace_back("constant-weights");
-  if (spec.options.fast_accumulation) words.emplace_back("fast-accumulation");
-  if (spec.options.max_sms != 0) words.push_back(text("max-sms={}", spec.options.max_sms));
+  if (batch_invariant) words.emplace_back("batch-invariant");
+  if (constant_weights) words.emplace_back("constant-weights");
+  if (fast_accumulation) words.emplace_back("fast-accumulation");
+  if (max_sms != 0) words.push_back(text("max-sms={}", max_sms));
   return words;
 }
 

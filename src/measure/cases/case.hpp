@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/formats.hpp"
 #include "kernels/groups.cuh"
 #include "matmill/describe.hpp"
 
@@ -84,9 +85,7 @@ struct Case {
   std::int64_t calls = 1;      ///< how often a program runs it, which ranks it for the tuner
 };
 
-std::span<const Format> all_formats();
-bool is_weight_only(Format format);
-bool multiplies_in_fp8(Format format);
+inline std::span<const Format> all_formats() { return kFormats; }
 /// Whether a mixture-of-experts layer can have this format.
 bool has_layers(Format format);
 

@@ -13,21 +13,14 @@ constexpr int kMostCopies = 128;
 constexpr int64_t kRowsThatHideTheWeight = 1024;
 constexpr double kReferenceBytes = sizeof(double) + sizeof(float);
 
-double value_bytes(const Storage& storage) {
-  if (storage.encoding == Encoding::plain) return bits_of(storage.type) / 8.0;
-  return is_fp8(storage.encoding) ? 1 : 0.5;
-}
+double value_bytes(const Storage& storage) { return bits_of(describe(storage, 1, 0, 0).values.type) / 8.0; }
 
 /// Per element, with the scales that are numerous enough to matter.
 double stored_bytes(const Storage& storage) {
-  switch (storage.encoding) {
-    case Encoding::fp8_group: return 1 + 4.0 / 128;
-    case Encoding::nvfp4: return 0.5 + 1.0 / 16;
-    case Encoding::mxfp4: return 0.5 + 1.0 / 32;
-    case Encoding::int4:
-      return 0.5 + (storage.group_size == 0 ? 0 : (storage.asymmetric ? 3.0 : 2.0) / storage.group_size);
-    default: return value_bytes(storage);
-  }
+  const Tensor tensor = describe(storage, 1, 0, 0);
+  const ScaleBlock block = scale_block(tensor);
+  if (block.rows != 1 || block.cols == 0) return value_bytes(storage);
+  return value_bytes(storage) + (bits_of(tensor.scales.type) / 8.0 + (has_zero_points(tensor) ? 1 : 0)) / block.cols;
 }
 
 double real(int64_t value) { return static_cast<double>(value); }
@@ -79,7 +72,7 @@ double memory_bytes(const Case& spec, int weight_copies) {
   if (spec.task == Task::quantize) return rows * real(spec.k) * (2 * weight_copies + 2);
   const Storage w = w_storage(spec);
   const double bytes_per_weight =
-      stored_bytes(w) * (weight_copies + (is_four_bit(w.encoding) ? 1 : 0)) + (w.encoding == Encoding::plain ? 0 : 2);
+      stored_bytes(w) * (weight_copies + (traits(w.encoding).packs ? 1 : 0)) + (w.encoding == Encoding::plain ? 0 : 2);
   const double inputs = stacked_weights(spec) * weight_elements(spec) * bytes_per_weight + rows * real(spec.k) * 4;
   // An epilogue has a second reference, and may have its sums in the workspace.
   const bool finishes = spec.epilogue.activation != Activation::none || spec.epilogue.accumulate || spec.quantized_out;

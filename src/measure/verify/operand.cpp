@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/problem.hpp"
+#include "core/text.hpp"
 #include "measure/verify/steps.hpp"
 #include "quantize/any_device.hpp"
 
@@ -42,11 +43,17 @@ uint8_t byte_of_ones(DType type) {
     case DType::e8m0: return encode_e8m0(1);
     case DType::e2m1: return encode_e2m1(1) * 0x11;
     case DType::u4: return 0x99;
-    default: return 8;  // the zero point under which 9 means 1
+    case DType::u8: return 8;  // the zero point under which 9 means 1
+    case DType::f32:
+    case DType::f16:
+    case DType::bf16:
+    case DType::i32:
+    case DType::i64: break;
   }
+  fail(ErrorCode::internal, "{} codes take more than a byte", name(type));
 }
 
-bool is_packed(const Case& spec) { return spec.packed && is_four_bit(w_storage(spec).encoding); }
+bool is_packed(const Case& spec) { return spec.packed && traits(w_storage(spec).encoding).packs; }
 
 }  // namespace
 
@@ -121,7 +128,7 @@ void Operand::fill_with_ones() const {
       continue;
     }
     const Tensor all = matrix(part.allocation, part.type, 1, static_cast<int64_t>(part.bytes) * 8 / bits_of(part.type));
-    const float one = tensor_.encoding == Encoding::nvfp4 ? tensor_.tensor_divisor : 1.0F;
+    const float one = has_tensor_scale(tensor_.encoding) ? tensor_.tensor_divisor : 1.0F;
     for_each(device_, all.cols, kernels::Generate{all, 0, one, 0, false, -1});
   }
 }
@@ -130,8 +137,8 @@ void Operand::cycle_scale_codes() const {
   std::vector<uint8_t> codes(span_bytes(tensor_.scales, scale_extents(tensor_)));
   for (int64_t i = 0; i < std::ssize(codes); ++i) {
     const int64_t row = i / scale_cols(tensor_);
-    codes[i] = static_cast<uint8_t>(tensor_.encoding == Encoding::mxfp4 ? kLeastE8m0Code + row % kE8m0Codes + i % 3
-                                                                        : row % kE4m3ScaleCodes);
+    codes[i] = static_cast<uint8_t>(is_microscaled(tensor_.encoding) ? kLeastE8m0Code + row % kE8m0Codes + i % 3
+                                                                     : row % kE4m3ScaleCodes);
   }
   copy_and_wait(device_, tensor_.scales.data, codes.data(), codes.size());
 }

@@ -27,7 +27,7 @@ Tensor slice(Tensor tensor, int64_t batch, int64_t first_row, int64_t rows) {
     if (tensor.encoding != Encoding::plain) advance(tensor.scales, batch, first_row * scale_block(tensor).rows);
     if (tensor.asymmetric) advance(tensor.zero_points, batch, first_row);
   }
-  if (tensor.encoding == Encoding::nvfp4) advance(tensor.tensor_scale, batch, 0);
+  if (has_tensor_scale(tensor.encoding)) advance(tensor.tensor_scale, batch, 0);
   tensor.batches = 1;
   tensor.rows = rows;
   return tensor;

@@ -45,7 +45,7 @@ void load_values(const View& view, int64_t offset, std::span<float> values) {
 
 /// At most 16 values, from a multiple of 16.
 void load_four_bit_run(const Tensor& tensor, int64_t batch, int64_t row, int64_t col, std::span<float> values) {
-  const bool integer = tensor.encoding == Encoding::int4;
+  const bool integer = is_integer(tensor.encoding);
   const auto& table = integer ? code_values<DType::u4>() : code_values<DType::e2m1>();
   const auto zero = static_cast<float>(integer ? zero_point(tensor, batch, row, col) : 0);
   if (!tensor.packed) {
@@ -76,7 +76,7 @@ void decode_row(const Tensor& tensor, int64_t batch, int64_t row, int64_t first_
 }
 
 void dequantize(const Tensor& source, const Tensor& target, bool outer_scales) {
-  const float divisor = outer_scales && source.encoding == Encoding::nvfp4 ? source.tensor_divisor : 1;
+  const float divisor = outer_scales && has_tensor_scale(source.encoding) ? source.tensor_divisor : 1;
   for_each_row({source.batches, source.rows, source.cols}, [&](int64_t batch, int64_t row) {
     const float scale = outer_scales ? stored_outer_scale(source, batch, row) : 1;
     std::array<float, 256> buffer = {};

@@ -88,7 +88,7 @@ void cast_to_fp8(const Recipe& recipe, const DelayedState& delayed) {
 void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions& options) {
   Recipe recipe = recipe_for(source, target, options);
   std::vector<float> measured;
-  if (has_tensor_amax(target.encoding) && options.amax == nullptr) {
+  if (has_batch_scale(target.encoding) && options.amax == nullptr) {
     measured = recipe.hadamard ? measure_amax<RotatedChunk>(recipe) : measure_amax<AnyChunk>(recipe);
     recipe.amax.data = measured.data();
   }
@@ -97,7 +97,10 @@ void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions&
     case Encoding::int4: quantize_blocks<Int4Codec>(recipe); break;
     case Encoding::nvfp4: for_each(kernels::StoreTensorScales{recipe}); [[fallthrough]];
     case Encoding::mxfp4: for_each(kernels::QuantizeFp4Blocks{recipe}); break;
-    default: quantize_blocks<Fp8Codec>(recipe);
+    case Encoding::fp8_row:
+    case Encoding::fp8_group:
+    case Encoding::fp8_block: quantize_blocks<Fp8Codec>(recipe); break;
+    case Encoding::plain: break;
   }
 }
 

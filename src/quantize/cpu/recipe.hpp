@@ -8,14 +8,29 @@ namespace matmill::quantizing::cpu {
 
 static_assert(static_cast<int>(Rule::deepgemm_2025) == static_cast<int>(ScaleRule::deepgemm_2025));
 
-inline Rule rule_for(Encoding encoding, ScaleRule rule) {
-  if (rule == ScaleRule::automatic && encoding == Encoding::nvfp4) return Rule::mse;
-  if (rule == ScaleRule::automatic && encoding == Encoding::mxfp4) return Rule::static_6;
-  return static_cast<Rule>(rule);
+/// The rules that an encoding takes beside `automatic`, and the one that `automatic` stands for.
+struct RuleChoice {
+  uint32_t offered = 0;
+  Rule usual = Rule::automatic;
+};
+
+constexpr RuleChoice rule_choice(Encoding encoding) {
+  using enum Rule;
+  switch (encoding) {
+    case Encoding::fp8_row:
+    case Encoding::fp8_group:
+    case Encoding::fp8_block: return {kSetOf<ue8m0, deepgemm_2025>};
+    case Encoding::nvfp4: return {kSetOf<static_6, static_4, mse, mae, abs_max>, mse};
+    case Encoding::mxfp4: return {kSetOf<static_6, static_4, ocp_floor>, static_6};
+    case Encoding::plain:
+    case Encoding::fp8_tensor:
+    case Encoding::int4: break;
+  }
+  return {};
 }
 
-inline bool has_tensor_amax(Encoding encoding) {
-  return encoding == Encoding::nvfp4 || encoding == Encoding::fp8_tensor;
+inline Rule rule_for(Encoding encoding, ScaleRule rule) {
+  return rule == ScaleRule::automatic ? rule_choice(encoding).usual : static_cast<Rule>(rule);
 }
 
 /// Its amax parts are the caller's amax, or null.

@@ -56,7 +56,7 @@ cublasStatus_t set(const char* function, void* handle, int attribute, const void
 }
 
 std::size_t size_of(cublasLtMatmulDescAttributes_t attribute) {
-  switch (attribute) {
+  switch (static_cast<int>(attribute)) {
     case CUBLASLT_MATMUL_DESC_FAST_ACCUM: return 1;
     case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
     case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
