@@ -12,11 +12,9 @@ __all__ = [
     "Explanation",
     "QuantizedTensor",
     "ReorderedWeight",
-    "Swiglu",
     "convert",
     "decoded_state_dict",
     "explain",
-    "explain_moe",
     "grouped_linear",
     "linear",
     "load",
@@ -28,7 +26,6 @@ __all__ = [
     "record_problems",
     "tuning",
     "use_tuning",
-    "warm",
     "wrap",
 ]
 
@@ -37,11 +34,8 @@ if TYPE_CHECKING or find_spec("torch") is not None:
     from matmill._checkpoint import load
     from matmill._models.conversion import convert, decoded_state_dict
     from matmill._models.report import Conversion
-    from matmill._moe import moe
-    from matmill._native.options import Swiglu
-    from matmill._native.plans import Explanation
-    from matmill._watching import explain_moe, warm
-    from matmill._products import explain, grouped_linear, linear, matmul
+    from matmill._native.product import Explanation
+    from matmill._products import explain, grouped_linear, linear, matmul, moe
     from matmill._quantize import DelayedScaling, pack, quantize, wrap
     from matmill._reordered import ReorderedWeight
     from matmill._tensor import QuantizedTensor

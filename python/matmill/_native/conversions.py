@@ -3,12 +3,21 @@
 import torch
 from torch import Tensor
 
-from matmill._arguments import check_devices, check_memory, check_tensor
+from matmill._arguments import check_devices, check_tensor
 from matmill._native import abi
 from matmill._native.device import context, ordinal
-from matmill._native.layout import VIEW_NAMES, Operand, allocate, c_tensor, cached_layout, plain
-from matmill._native.options import parse_recipe
-from matmill._native.plans import key_of, plans, remember
+from matmill._native.layout import (
+    PLAIN,
+    VIEW_NAMES,
+    Operand,
+    allocate,
+    c_tensor,
+    cached_layout,
+    plain,
+    remember,
+    signature_of,
+)
+from matmill._native.options import Recipe, parse_recipe, target_layout
 
 
 class Quantizer:
@@ -22,17 +31,25 @@ class Quantizer:
         arguments = (ordinal(t.device), self._source, self._target, options)
         self._workspace_bytes = abi.size_from("matmill_quantize_workspace_bytes", *arguments)
 
-    def run(self, t: Tensor, options: abi.QuantizeOptions) -> list[Tensor]:
+    def run(self, address: int, options: abi.QuantizeOptions | None = None) -> list[Tensor]:
         device = self._device
         source, target = abi.Tensor.from_buffer_copy(self._source), abi.Tensor.from_buffer_copy(self._target)
-        check_memory("t", t)
-        source.values.data = t.data_ptr()
+        source.values.data = address
         parts = [torch.empty(size=part.shape, dtype=part.dtype, device=device) for part in self._parts]
         for part, memory in zip(self._parts, parts, strict=True):
             getattr(target, VIEW_NAMES[part.name]).data = memory.data_ptr()
         scratch = context(device, self._workspace_bytes)
         abi.check(abi.library.matmill_quantize(ordinal(device), source, target, options, scratch))
         return parts
+
+
+_quantizers: dict[object, Quantizer] = {}
+
+
+def quantizer_for(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Quantizer:
+    recipe = options.scale_rule, options.rounding, options.hadamard, options.square_blocks
+    key = (signature_of(t), layout, recipe, bool(options.amax), bool(options.delayed.scale))
+    return _quantizers.get(key) or remember(_quantizers, key, Quantizer(t, layout, options))
 
 
 def quantize(t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None) -> list[Tensor]:
@@ -42,7 +59,7 @@ def quantize(t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None
         _check_per_matrix("amax", amax, t)
         amax = amax.contiguous()
         options.amax = amax.data_ptr()
-    return _quantize(t, layout, options)
+    return _quantize(t, layout, options).parts
 
 
 def quantize_delayed(
@@ -53,9 +70,16 @@ def quantize_delayed(
     if not (scale.is_contiguous() and amax_history.is_contiguous()):
         raise ValueError("delayed.scale and delayed.amax_history must be contiguous")
     state = abi.DelayedScaling(scale.data_ptr(), amax_history.data_ptr(), amax_history.shape[-1], margin, most_recent)
-    codes, scales = _quantize(t, layout, abi.QuantizeOptions(delayed=state))
+    codes, scales = _quantize(t, layout, abi.QuantizeOptions(delayed=state)).parts
     torch.autograd.graph.increment_version((scale, amax_history))
     return codes, scales
+
+
+def quantize_if_plain(operand: Operand, format: str) -> Operand:
+    if operand.layout != PLAIN or format == "plain":
+        return operand
+    (t,) = operand.parts
+    return _quantize(t, target_layout(format, t.dtype).text(), Recipe().in_c())
 
 
 def dequantize(parts: list[Tensor], shape: list[int], layout: str, dtype: torch.dtype) -> Tensor:
@@ -75,10 +99,6 @@ def pack(parts: list[Tensor], shape: list[int], layout: str) -> list[Tensor]:
     return convert("matmill_pack", Operand(parts, shape, layout), target)
 
 
-def pack_out(parts: list[Tensor], shape: list[int], layout: str, out: list[Tensor]) -> None:
-    convert("matmill_pack", Operand(parts, shape, layout), Operand(out, shape, toggle_packing(layout)))
-
-
 def unpack(parts: list[Tensor], shape: list[int], layout: str) -> list[Tensor]:
     return convert("matmill_unpack", Operand(parts, shape, layout), allocate(toggle_packing(layout), shape, parts[0]))
 
@@ -93,14 +113,10 @@ def convert(function: str, source: Operand, target: Operand) -> list[Tensor]:
 def _check_per_matrix(name: str, values: Tensor, t: Tensor, each: int = 1) -> None:
     check_tensor(name, values, (torch.float32,))
     check_devices(t.device, **{name: values})
-    check_memory(name, values)
     count = each * (len(t) if t.dim() == 3 else 1)
     if values.numel() != count:
         raise ValueError(f"{name} has {values.numel()} elements; a tensor of shape {list(t.shape)} needs {count}")
 
 
-def _quantize(t: Tensor, layout: str, options: abi.QuantizeOptions) -> list[Tensor]:
-    recipe = options.scale_rule, options.rounding, options.hadamard, options.square_blocks
-    key = (key_of(layout, [t]), recipe, bool(options.amax), bool(options.delayed.scale))
-    quantizer: Quantizer = plans.get(key) or remember(key, Quantizer(t, layout, options))
-    return quantizer.run(t, options)
+def _quantize(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Operand:
+    return Operand(quantizer_for(t, layout, options).run(t.data_ptr(), options), list(t.shape), layout)
