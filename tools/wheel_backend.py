@@ -1,12 +1,19 @@
-"""scikit-build-core, which here also asks for NVIDIA's wheels if, and only if, the machine has no CUDA toolkit."""
+"""scikit-build-core, with two additions.
+
+It asks for NVIDIA's wheels if the machine has no CUDA toolkit, and tags the wheel with the glibc that it needs.
+"""
 
 import os
+import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from scikit_build_core import build
-from scikit_build_core.build import build_sdist, build_wheel, get_requires_for_build_sdist
+from scikit_build_core.build import build_sdist, get_requires_for_build_sdist
 
 __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
 
@@ -24,3 +31,17 @@ def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) 
         return requirements
     lines = Path("cmake/cuda-wheels.txt").read_text().splitlines()
     return requirements + [line for line in lines if line and not line.startswith("#")]
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
+) -> str:
+    wheel = Path(wheel_directory, build.build_wheel(wheel_directory, config_settings, metadata_directory))
+    with ZipFile(wheel) as archive:  # the C++ runtime is linked in, so glibc is all that these need
+        programs = b"".join(archive.read(f"matmill/native/{name}") for name in ("libmatmill.so", "matmill"))
+    minors = [int(minor) for minor in re.findall(rb"\0GLIBC_2\.(\d+)", programs)]
+    if not minors:
+        return wheel.name
+    tag = f"manylinux_2_{max(minors)}_{platform.machine()}"
+    retag = [sys.executable, "-m", "wheel", "tags", "--remove", "--platform-tag", tag, str(wheel)]
+    return subprocess.check_output(retag, text=True).strip()

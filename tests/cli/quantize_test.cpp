@@ -113,7 +113,7 @@ TEST_F(QuantizeCommand, AFullDiskOrAKillLeavesNoHalfModel) {
     EXPECT_THAT(outputs.list(), ElementsAre());
   }
   EXPECT_TRUE(is_killed_writing(1000, run));
-  EXPECT_THAT(outputs.list(), ElementsAre(testing::EndsWith(".tmp")));
+  EXPECT_THAT(outputs.list(), ElementsAre(testing::HasSubstr(".tmp-")));
   EXPECT_EQ(run().status, Exit::fine);
 }
 

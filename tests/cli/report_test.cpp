@@ -206,7 +206,7 @@ TEST_F(Reports, ASignalEndsTheRunAndKeepsItsRows) {
 
 TEST_F(Reports, NoCommentHidesDeepNesting) {
   const std::string deep = std::string(100000, '[') + std::string(100000, ']');
-  write_file_atomically(folder / "r.json", std::string("//\0", 3) + deep);
+  write_file_atomically(folder / "r.json", std::string("//  \0", 5) + deep);
   expect_refusal("report " + folder / "r.json --csv " + folder / "r.csv", Exit::bad_usage, "64 levels");
 }
 

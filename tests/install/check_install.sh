@@ -10,12 +10,14 @@ trap 'rm -rf "$scratch"' EXIT
 mv "$scratch/staged" "$scratch/prefix"
 "$scratch/prefix/bin/matmill" info
 
-"$cmake" -S "$root/examples" -B "$scratch/examples" -DCMAKE_PREFIX_PATH="$scratch/prefix" \
-  -DCMAKE_C_FLAGS="-std=c99 -pedantic -Wall -Wextra -Werror"
-"$cmake" --build "$scratch/examples"
-diff <("$scratch/examples/linear_c") <(printf '%s\n' "1.5 2 6" "4.5 5 15" \
-  "x has 3 columns and w has 2; both must be k, with x as [m, k] and w as [n, k]")
-diff <("$scratch/examples/quantized_linear") <(printf '%s\n' "nvfp4-a16 on cpu: out[0, 0] = 768")
+for examples in examples tests/released/0.1/examples; do
+  "$cmake" -S "$root/$examples" -B "$scratch/$examples" -DCMAKE_PREFIX_PATH="$scratch/prefix" \
+    -DCMAKE_C_FLAGS="-std=c99 -pedantic -Wall -Wextra -Werror"
+  "$cmake" --build "$scratch/$examples"
+  diff <("$scratch/$examples/linear_c") <(printf '%s\n' "1.5 2 6" "4.5 5 15" \
+    "x has 3 columns and w has 2; both must be k, with x as [m, k] and w as [n, k]")
+  diff <("$scratch/$examples/quantized_linear") <(printf '%s\n' "nvfp4-a16 on cpu: out[0, 0] = 768")
+done
 
 library=$(find "$scratch/prefix" -name libmatmill.so)
 exported=$(nm --dynamic --defined-only --demangle "$library" | cut -d' ' -f3-)

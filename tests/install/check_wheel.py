@@ -1,5 +1,7 @@
 """Run in an environment that holds the wheel named by the argument, and nothing else."""
 
+import re
+import subprocess
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,6 +16,10 @@ assert matmill.__version__ == version("matmill")
 package = Path(matmill.__file__).parent
 assert package.is_relative_to(sys.prefix)
 assert (package / "py.typed").exists()
+needs = subprocess.check_output(
+    ["objdump", "-T", package / "native/matmill", package / "native/libmatmill.so"], text=True
+)
+assert f"-manylinux_2_{max(map(int, re.findall(r'GLIBC_2[.]([0-9]+)', needs)))}_" in sys.argv[1]
 kernels = [path.read_bytes() for path in package.glob("native/matmill-kernels/*.kernel")]
 assert any(b"matmill_Stream" in kernel and b"sm_90a" in kernel for kernel in kernels)
 

@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,15 @@ import matmill
 from matmill._models import fusion
 from matmill.bench import decode, perplexity
 from tiny_models import tiny, tiny_config, transformers
+
+
+def expect_the_released_fields(path):
+    """No code of ours reads these files, so what users' scripts read must keep its name."""
+    new = json.loads(path.read_text())
+    old = json.loads((Path(__file__).parents[1] / "released/0.1" / f"{new['schema'].split('/')[0]}.json").read_text())
+    assert new["schema"] == old["schema"]
+    assert old.keys() <= new.keys()
+    assert old["results"][1].keys() <= new["results"][1].keys()
 
 
 def run_decode(kind, folder, device, *flags):
@@ -23,6 +33,7 @@ def test_decoding_is_checked_and_timed(tmp_path, device):
     status, (stock, int4) = run_decode("llama", tmp_path, device, "--format", "INT4:64", "--batch", "2")
     assert (status, stock["speed"], int4["format"]) == (0, 1, "int4:64")
     assert int4["logit_error"] < 0.02
+    expect_the_released_fields(tmp_path / "out.json")
     assert int4["tokens_per_second"] == pytest.approx(2e3 / int4["step_ms"])
     assert int4["speed"] == pytest.approx(stock["step_ms"] / int4["step_ms"])
 
@@ -49,6 +60,7 @@ def test_perplexity_is_that_of_the_models_own_loss(tmp_path):
     (tmp_path / "text").write_text("\r\n".join(f"w{index}" for index in ids[0]), encoding="utf-8-sig")
     flags = ["--tokens", "40", "--context", "20", "--format", "nvfp4:static_6", "--device", "cpu"]
     assert perplexity.main([str(tmp_path), str(tmp_path / "text"), "--json", str(tmp_path / "out"), *flags]) == 0
+    expect_the_released_fields(tmp_path / "out")
 
     models = tiny("llama"), matmill.convert(tiny("llama"), "nvfp4", scale_rule="static_6")
     windows = torch.cat([ids[:, :21], ids[:, 20:41]])

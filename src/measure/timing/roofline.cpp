@@ -6,6 +6,7 @@
 #include "kernels/measure/read.cuh"
 #include "measure/cases/cost.hpp"
 #include "measure/timing/timer.hpp"
+#include "measure/verify/steps.hpp"
 #include "measure/verify/trial.hpp"
 
 namespace matmill::measure {
@@ -94,7 +95,5 @@ std::map<std::string, double> Roofline::rates() const {
   }
   return rates;
 }
-
-KernelSpec read_kernel() { return {"kernels/measure/read.cuh", "ReadMemory"}; }
 
 }  // namespace matmill::measure

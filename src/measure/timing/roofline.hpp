@@ -6,7 +6,6 @@
 
 #include "measure/cases/case.hpp"
 #include "measure/verify/stream.hpp"
-#include "runtime/kernel.hpp"
 
 namespace matmill::measure {
 
@@ -34,7 +33,5 @@ class Roofline {
 
 /// The format whose instructions a card uses for `format`'s products.
 Format arithmetic_of(Format format, int compute_capability);
-
-KernelSpec read_kernel();
 
 }  // namespace matmill::measure

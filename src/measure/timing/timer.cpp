@@ -64,8 +64,6 @@ struct Samples {
 
 }  // namespace
 
-KernelSpec idle_kernel() { return {"kernels/measure/idle.cuh", "Idle"}; }
-
 std::vector<Timing> time_in_turns(const Stream& stream, const std::vector<Rotation>& rotations, int calls,
                                   const Method& method, const PowerMeter* meter) {
   settle_launch_latency(stream);

@@ -9,7 +9,6 @@
 #include "measure/timing/statistics.hpp"
 #include "measure/verify/stream.hpp"
 #include "report/report.hpp"
-#include "runtime/kernel.hpp"
 
 namespace matmill::measure {
 
@@ -22,8 +21,6 @@ struct Timing {
   Estimate us;  ///< per call
   std::optional<PowerSample> power;
 };
-
-KernelSpec idle_kernel();
 
 /// `calls` is the number in each rotation. `meter` may be null.
 std::vector<Timing> time_in_turns(const Stream& stream, const std::vector<Rotation>& rotations, int calls,

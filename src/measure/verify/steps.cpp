@@ -1,7 +1,5 @@
 #include "measure/verify/steps.hpp"
 
-#include "measure/timing/roofline.hpp"
-#include "measure/timing/timer.hpp"
 #include "measure/verify/reference.hpp"
 
 namespace matmill::measure {
@@ -29,6 +27,10 @@ KernelSpec kernel_of(const kernels::CompareGroupScales&) { return {kEpilogueStep
 KernelSpec kernel_of(const kernels::ReferenceSwiglu&) { return {kLayerSteps, "ForEach<ReferenceSwiglu>"}; }
 KernelSpec kernel_of(const kernels::WidenByRounding&) { return {kLayerSteps, "ForEach<WidenByRounding>"}; }
 KernelSpec kernel_of(const kernels::ReferenceCombine&) { return {kLayerSteps, "ForEach<ReferenceCombine>"}; }
+
+KernelSpec idle_kernel() { return {"kernels/measure/idle.cuh", "Idle"}; }
+
+KernelSpec read_kernel() { return {"kernels/measure/read.cuh", "ReadMemory"}; }
 
 std::vector<KernelSpec> measuring_kernels() {
   using namespace kernels;

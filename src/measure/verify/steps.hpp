@@ -74,4 +74,8 @@ class Tallier {
 
 inline int64_t element_count(const Tensor& tensor) { return tensor.batches * tensor.rows * tensor.cols; }
 
+/// Those that timing and the roofline launch.
+KernelSpec idle_kernel();
+KernelSpec read_kernel();
+
 }  // namespace matmill::measure
