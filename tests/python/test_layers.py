@@ -19,12 +19,16 @@ pytestmark = pytest.mark.skipif(not SOURCE.exists(), reason="the tests were copi
 
 def check_order(uses):
     """`uses` has pairs of files, relative to src/."""
-    layers = re.findall(r"^\| `src/(\w+)/` \|", (ROOT / "docs/internals/architecture.md").read_text(), re.MULTILINE)
-    assert sorted(layers) == sorted(folder.name for folder in SOURCE.iterdir())
+    layers = re.findall(r"^\| `src/([\w/]+)/` \|", (ROOT / "docs/internals/architecture.md").read_text(), re.MULTILINE)
+    assert {layer.split("/")[0] for layer in layers} == {folder.name for folder in SOURCE.iterdir()}
     assert len(uses) > 100
+
+    def depth(file):
+        return max(index for index, layer in enumerate(layers) if file.is_relative_to(layer))
+
+    assert [f"{user} uses {used}" for user, used in uses if depth(used) > depth(user)] == []
     folders = TopologicalSorter()
     for user, used in uses:
-        assert layers.index(used.parts[0]) <= layers.index(user.parts[0]), f"{user} uses {used}"
         if used.parent != user.parent:
             folders.add(user.parent, used.parent)
     folders.prepare()
