@@ -57,14 +57,14 @@ def write_model(folder, config):
     weight = torch.randn(128, 256).numpy().tobytes()
     entry = {"dtype": "F32", "shape": [128, 256], "data_offsets": [0, len(weight)]}
     header = json.dumps({"model.layers.0.mlp.up_proj.weight": entry}).encode()
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + weight)
 
 
 @pytest.fixture
 def users_folder(tmp_path):
-    for model in (".", "Llama-3.1-8B", "Llama-3.1-70B", "Qwen3-32B"):
+    for model in (".", "Llama-3.1-8B", "Llama-3.1-70B", "Qwen3-32B", "Qwen/Qwen3-8B"):
         write_model(tmp_path / model, CONFIG)
     write_model(tmp_path / "DeepSeek-R1", CONFIG | EXPERTS)
     problem = {"matmill_problem": 1, "problem": "bf16 n=64 k=128 x=bf16 w=bf16 out=bf16", "m": 16, "calls": 320}
