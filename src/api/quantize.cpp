@@ -14,6 +14,8 @@
 namespace matmill {
 namespace {
 
+using quantizing::divisor_for;
+
 constexpr std::string_view kSource = "the source";
 constexpr std::string_view kTarget = "the target";
 constexpr int kLargestMargin = 24;
@@ -72,11 +74,6 @@ void validate_target(const Tensor& source, const Tensor& target) {
   require(source.batches == target.batches && source.rows == target.rows && source.cols == target.cols,
           "the target has shape [{}, {}, {}], but the result has shape [{}, {}, {}]", target.batches, target.rows,
           target.cols, source.batches, source.rows, source.cols);
-}
-
-float divisor_for(const QuantizeOptions& options) {
-  return nvfp4_divisor(quantizing::cpu::rule_for(Encoding::nvfp4, options.scale_rule),
-                       options.rounding == Rounding::stochastic_unbiased);
 }
 
 Tensor oriented_source(const Tensor& source, const QuantizeOptions& options) {
@@ -167,10 +164,8 @@ bool has_scales(const Tensor& tensor, std::string_view role, const void* swizzle
 }  // namespace
 
 Tensor describe_quantized(const Storage& storage, const Tensor& source, const QuantizeOptions& options) {
-  const Tensor shape = oriented_source(source, options);
-  Tensor target = describe(storage, shape.batches, shape.rows, shape.cols);
+  const Tensor target = quantizing::describe_target(storage, extents_of(oriented_source(source, options)), options);
   validate_options(target, options);
-  if (has_tensor_scale(target.encoding)) target.tensor_divisor = divisor_for(options);
   return target;
 }
 

@@ -118,7 +118,9 @@ void validate_quantization(const Problem& problem) {
   require(!quantizes_x(problem) || problem.x.encoding == Encoding::plain,
           "x is {} already; quantize_x takes an x in f32, f16 or bf16", name(problem.x.encoding));
   validate_scaling(encoding, amax, "quantize_x.amax", problem.options);
-  if (quantizes_x(problem)) fail(ErrorCode::unsupported, "quantize_x is not served yet");
+  if (is_grouped(problem) && amax == nullptr && (encoding == Encoding::fp8_tensor || encoding == Encoding::nvfp4)) {
+    fail(ErrorCode::unsupported, "a grouped x needs a static amax to be quantized to {}", name(encoding));
+  }
 }
 
 void validate_batches(const Problem& problem) {
@@ -266,9 +268,6 @@ void validate(const MoeProblem& problem) {
   validate_scaling(activation_encoding(problem), problem.activation_amax, "activation_amax", problem.options);
   validate_index(problem.gate_up_order, "gate_up_order");
   validate_index(problem.down_order, "down_order");
-  if (varies_x_by_expert(problem) || problem.down_order != nullptr || problem.activation_amax != nullptr) {
-    fail(ErrorCode::unsupported, "this variant of the layer is not served yet");
-  }
 }
 
 void require_data(const Problem& problem) {

@@ -4,6 +4,8 @@
 
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/hopper/hopper.hpp"
+#include "backends/steps/quantized_input.hpp"
+#include "backends/steps/staged_operands.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "core/workspace.hpp"
@@ -25,9 +27,13 @@ bool cublaslt_emulates(const Problem& problem) {
 }
 
 bool expects_to_lose(Backend backend, const Problem& problem) {
-  return backend == Backend::hopper && !problem.options.batch_invariant && !is_empty(problem.out) &&
-         !is_grouped(problem) && !hopper::beats_cublaslt(problem, usable_gpu(problem.device, problem.options)) &&
-         !cublaslt_emulates(problem);
+  if (backend != Backend::hopper || problem.options.batch_invariant || is_empty(problem.out) || is_grouped(problem)) {
+    return false;
+  }
+  const Problem product = quantized_input::product_of(problem);
+  // cuBLASLt's kernels for matrices that are not aligned are several times slower than its others.
+  return !staged_operands::has_awkward_matrix(product) &&
+         !hopper::beats_cublaslt(product, usable_gpu(problem.device, problem.options)) && !cublaslt_emulates(product);
 }
 
 bool expects_to_lose(Backend /*backend*/, const MoeProblem& /*problem*/) { return false; }

@@ -6,6 +6,10 @@
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/generic/generic.hpp"
 #include "backends/hopper/hopper.hpp"
+#include "backends/steps/chunked_layer.hpp"
+#include "backends/steps/layer_plan.hpp"
+#include "backends/steps/quantized_input.hpp"
+#include "backends/steps/staged_operands.hpp"
 #include "backends/steps/unfused_epilogue.hpp"
 #include "backends/steps/unfused_moe.hpp"
 #include "core/problem.hpp"
@@ -20,10 +24,13 @@ namespace {
 struct Registration {
   Backend backend;
   bool runs_on_cpu;
-  /// Refuses an epilogue that it does not fuse, and is then asked about the bare product.
+  /// Never sees quantize_x. If it refuses, it is asked again with its operands copied, then without the epilogue.
   Offer (*offer_product)(const Problem&, Breadth);
   /// Optional. Every back end with grouped products also serves the layer unfused.
   MoeOffer (*offer_fused_layer)(const MoeProblem&, Breadth) = nullptr;
+  /// Optional: kernels that quantize x themselves. Every back end also serves quantize_x as a step of its own.
+  Offer (*offer_quantizing_product)(const Problem&, Breadth) = nullptr;
+  ScaleOrder x_scales = ScaleOrder::row_major;
 };
 
 /// In order of preference.
@@ -35,8 +42,11 @@ constexpr std::array kRegistry = {
           return hopper::offer(p, usable_gpu(p.device, p.options), breadth);
         }},
     Registration{
-        Backend::cublaslt, false,
-        [](const Problem& p, Breadth breadth) { return cublaslt::offer(p, usable_gpu(p.device, p.options), breadth); }},
+        .backend = Backend::cublaslt,
+        .runs_on_cpu = false,
+        .offer_product = [](const Problem& p,
+                            Breadth breadth) { return cublaslt::offer(p, usable_gpu(p.device, p.options), breadth); },
+        .x_scales = ScaleOrder::column_major},
     Registration{Backend::generic, false, [](const Problem& p, Breadth) { return generic::offer(p); }},
     Registration{Backend::cpu, true, [](const Problem& p, Breadth breadth) { return cpu::offer(p, breadth); }},
 };
@@ -62,21 +72,44 @@ class NoWork final : public BasicCandidate<P> {
   Backend backend_;
 };
 
-Offer ask(const Registration& entry, const Problem& problem, Breadth breadth) {
+/// The `fused` candidates and, if there are none or all are wanted, those of `in_steps()`.
+template <class P, class InSteps>
+BasicOffer<P> fused_first(BasicOffer<P> fused, Breadth breadth, const InSteps& in_steps) {
+  if (fused.candidates.empty()) return in_steps();
+  if (breadth == Breadth::all) std::ranges::copy(in_steps().candidates, std::back_inserter(fused.candidates));
+  return fused;
+}
+
+Offer ask_in_any_layout(const Registration& entry, const Problem& problem, Breadth breadth) {
   const auto offer_product = [&](const Problem& product) { return entry.offer_product(product, breadth); };
+  Offer offered = offer_product(problem);
+  if (!offered.candidates.empty() || entry.runs_on_cpu) return offered;
+  Offer staged = staged_operands::offer(problem, offer_product);
+  return staged.candidates.empty() ? offered : staged;
+}
+
+Offer ask_with_any_epilogue(const Registration& entry, const Problem& problem, Breadth breadth) {
+  const auto offer_product = [&](const Problem& product) { return ask_in_any_layout(entry, product, breadth); };
   Offer offered = offer_product(problem);
   return offered.candidates.empty() && has_epilogue(problem) ? unfused_epilogue::offer(problem, offer_product)
                                                              : offered;
 }
 
+Offer ask(const Registration& entry, const Problem& problem, Breadth breadth) {
+  const auto offer_product = [&](const Problem& product) { return ask_with_any_epilogue(entry, product, breadth); };
+  if (!quantizes_x(problem)) return offer_product(problem);
+  return fused_first(entry.offer_quantizing_product ? entry.offer_quantizing_product(problem, breadth) : Offer{},
+                     breadth, [&] { return quantized_input::offer(problem, entry.x_scales, offer_product); });
+}
+
 MoeOffer ask(const Registration& entry, const MoeProblem& problem, Breadth breadth) {
-  MoeOffer layers = entry.offer_fused_layer != nullptr ? entry.offer_fused_layer(problem, breadth) : MoeOffer{};
-  if (!layers.candidates.empty() && breadth == Breadth::default_only) return layers;
-  MoeOffer unfused = unfused_moe::offer(
-      entry.backend, problem, [&](const Problem& product) { return ask(entry, product, Breadth::default_only); });
-  if (layers.candidates.empty()) return unfused;
-  layers.candidates.insert(layers.candidates.end(), unfused.candidates.begin(), unfused.candidates.end());
-  return layers;
+  return chunked_layer::offer(problem, [&](const MoeProblem& chunk) {
+    const MoeOffer fused = entry.offer_fused_layer ? entry.offer_fused_layer(chunk, breadth) : MoeOffer{};
+    // Beside fused layers, the unfused one is only a baseline.
+    const Breadth of_products = fused.candidates.empty() ? breadth : Breadth::default_only;
+    const auto offer_product = [&](const Problem& product) { return ask(entry, product, of_products); };
+    return fused_first(fused, breadth, [&] { return unfused_moe::offer(entry.backend, chunk, offer_product); });
+  });
 }
 
 template <class P>
@@ -118,8 +151,9 @@ MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
 
 std::vector<KernelSpec> default_kernels(int compute_capability) {
   std::vector<KernelSpec> specs = compute_capability == 90 ? hopper::default_kernels() : std::vector<KernelSpec>{};
-  for (const auto& more : {cublaslt::default_kernels(), generic::default_kernels(), unfused_epilogue::default_kernels(),
-                           unfused_moe::default_kernels(), quantizing::default_kernels()}) {
+  for (const auto& more :
+       {cublaslt::default_kernels(), generic::default_kernels(), unfused_epilogue::default_kernels(),
+        staged_operands::default_kernels(), LayerPlan::default_kernels(), quantizing::default_kernels()}) {
     specs.insert(specs.end(), more.begin(), more.end());
   }
   std::ranges::sort(specs);

@@ -77,6 +77,17 @@ void add_default_kernels(KernelList& list, const Storage& storage) {
 
 }  // namespace
 
+float divisor_for(const QuantizeOptions& options) {
+  return nvfp4_divisor(cpu::rule_for(Encoding::nvfp4, options.scale_rule),
+                       options.rounding == Rounding::stochastic_unbiased);
+}
+
+Tensor describe_target(const Storage& storage, Extents extents, const QuantizeOptions& options) {
+  Tensor target = describe(storage, extents.batches, extents.rows, extents.cols);
+  if (has_tensor_scale(target.encoding)) target.tensor_divisor = divisor_for(options);
+  return target;
+}
+
 std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options) {
   if (device.is_cpu() || is_empty(target) || !has_batch_scale(target.encoding) || options.amax != nullptr) {
     return 0;

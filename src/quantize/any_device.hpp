@@ -5,10 +5,17 @@
 #include <cstddef>
 #include <vector>
 
+#include "core/parts.hpp"
 #include "matmill/quantize.hpp"
 #include "runtime/kernel.hpp"
 
 namespace matmill::quantizing {
+
+/// Of an nvfp4 target.
+float divisor_for(const QuantizeOptions& options);
+
+/// describe(), with the tensor divisor that the options need.
+Tensor describe_target(const Storage& storage, Extents extents, const QuantizeOptions& options);
 
 /// 0 on the CPU, and for all but nvfp4 and fp8-tensor targets.
 std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options = {});

@@ -8,6 +8,7 @@
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "core/version.hpp"
+#include "kernels/activations.cuh"
 #include "runtime/gpu.hpp"
 #include "runtime/kernel_cache.hpp"
 
@@ -50,8 +51,17 @@ std::string tensor_words(std::string_view role, const Tensor& tensor) {
   if (encoding != Encoding::plain) words += text(" {}.encoding={}", role, name(encoding));
   if (traits(encoding).grouped) words += text(" group={}", group_size);
   if (has_zero_points(tensor)) words += " asymmetric";
+  if (tensor_scale_per_row) words += text(" {}.tensor-scale-per-row", role);
   return words + layout_words(role, tensor);
 }
+
+/// The parameters' values make no difference to the speed.
+std::string activation_words(Activation activation, const SwigluParameters& swiglu, Activation usual) {
+  const std::string words = activation == usual ? "" : text(" activation={}", name(activation));
+  return kernels::departs_from_default(swiglu) ? words + " swiglu-parameters" : words;
+}
+
+std::string bias_words(const View& bias) { return bias.data == nullptr ? "" : text(" bias={}", name(bias.type)); }
 
 template <class P>
 std::string common_words(const P& problem, const Tensor& w) {
@@ -90,9 +100,10 @@ Signature signature_of(const Problem& problem) {
     words += text(" batches={}{}{}", out.batches, x.batches == 1 ? " x.broadcast" : "",
                   w.batches == 1 ? " w.broadcast" : "");
   }
-  if (bias.data != nullptr) words += text(" bias={}", name(bias.type));
-  if (activation != Activation::none) words += text(" activation={}", name(activation));
+  words += bias_words(bias) + activation_words(activation, swiglu, Activation::none);
   if (accumulate) words += " accumulate";
+  if (quantizes_x(problem)) words += " quantize-x";
+  if (quantize_x.amax != nullptr) words += " static-scales";
   return {words, x.rows};
 }
 
@@ -103,6 +114,15 @@ Signature signature_of(const MoeProblem& problem) {
   std::string words = common_words(problem, w_gate_up);
   words += text(" layer experts={} top-k={}", w_gate_up.batches, top_k);
   if (expert_map != nullptr) words += text(" global-experts={}", global_experts);
+  if (traits(w_down.encoding).grouped && w_down.group_size != w_gate_up.group_size) {
+    words += text(" down.group={}", w_down.group_size);
+  }
+  words += bias_words(gate_up_bias.data != nullptr ? gate_up_bias : down_bias);
+  words += activation_words(activation, swiglu, Activation::swiglu);
+  if (activation_amax != nullptr) words += " static-scales";
+  if (weights_on_input) words += " weights-on-input";
+  if (gate_up_order != nullptr) words += " gate-up-order";
+  if (down_order != nullptr) words += " down-order";
   return {words, x.rows};
 }
 

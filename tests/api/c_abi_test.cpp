@@ -118,7 +118,7 @@ TEST_F(CAbi, FailuresAreStatusesWithAMessageForEachThread) {
   }).join();
   EXPECT_THAT(matmill_last_error(), HasSubstr("`bytes` is null"));
 
-  problem.w.reserved[12] = 1;
+  problem.w.reserved[11] = 1;
   EXPECT_EQ(matmill_matmul(&problem, nullptr), MATMILL_UNSUPPORTED);
   EXPECT_THAT(matmill_last_error(), HasSubstr("matmill_tensor has a reserved field set"));
 }

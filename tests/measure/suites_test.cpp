@@ -58,10 +58,10 @@ TEST(Suites, UseTheRecordedRouting) {
 TEST(Suites, LayersHaveTheCountsOfTheMoeSuite) {
   const std::vector<Case> layers = suite_cases("moe-layer");
   std::vector<int64_t> tokens;
-  for (const Case& spec : std::span(layers).first(10)) tokens.push_back(spec.m);
-  EXPECT_THAT(tokens, ElementsAre(1698, 1, 16, 128, 4096, 719, 1, 16, 128, 4096));
+  for (const Case& spec : std::span(layers).first(9)) tokens.push_back(spec.m);
+  EXPECT_THAT(tokens, ElementsAre(1698, 1, 4, 16, 64, 256, 1024, 4096, 1698));
   EXPECT_EQ(rows_of(layers[0]), recorded_rows(256));
-  EXPECT_EQ(rows_of(layers[5]), recorded_rows(128));
+  EXPECT_EQ(rows_of(layers[16]), recorded_rows(128));
   const std::vector<Case> products = suite_cases("moe");
   EXPECT_EQ(flops(layers[0]), flops(products[0]) + flops(products[1]));
 }

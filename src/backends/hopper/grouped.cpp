@@ -17,6 +17,9 @@ constexpr int kNarrowRows = 2 * kernels::kSlabRows;
 constexpr int kWideRows = 4 * kernels::kSlabRows;
 constexpr int kPrefetchBytes = 96 << 10;  // an SM's share of what memory delivers while the plan is made
 
+/// Gate and up take a slab each, and gathering fetches one block at a time.
+bool may_be_narrow(const GroupedShape& shape) { return shape.finish != Finish::gated && !shape.gathers; }
+
 /// The groups count rows of the output, since x may be gathered.
 GroupIndex output_groups(const Problem& problem) {
   GroupIndex groups = group_index(problem);
@@ -94,8 +97,7 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
   // With 4-bit weights they are also some 6% slower. If nearly every expert has one short chunk, the tail is known.
   const bool gains_no_tail = rows_per_expert >= 4 && rows_per_expert <= 16 &&
                              2 * ceil_div(wide_tiles, gpu.sm_count) == ceil_div(2 * wide_tiles, gpu.sm_count);
-  config.shape.narrow_short_tiles =
-      config.shape.finish != Finish::gated && blocks > 3 && !(operands.packed() && gains_no_tail);
+  config.shape.narrow_short_tiles = may_be_narrow(config.shape) && blocks > 3 && !(operands.packed() && gains_no_tail);
   config.short_tiles_per_item =
       !config.shape.narrow_short_tiles && blocks * config.shape.weight_bytes() <= 64 << 10 ? 2 : 1;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
@@ -155,14 +157,12 @@ void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kerne
               params, stream);
 }
 
-Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  Offer result;
-  const GroupedConfig best = default_grouped_config(problem, gpu);
+std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth breadth) {
+  std::vector<GroupedConfig> result;
   const auto add = [&](auto change) {
     GroupedConfig config = best;
     change(config);
-    if (config.shape.narrow_short_tiles && config.shape.finish == Finish::gated) return;
-    result.candidates.push_back(std::make_shared<GroupedProduct>(problem, gpu, config));
+    if (!config.shape.narrow_short_tiles || may_be_narrow(config.shape)) result.push_back(config);
   };
   add([](GroupedConfig&) {});
   if (breadth == Breadth::default_only) return result;
@@ -174,6 +174,14 @@ Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth)
     add([](GroupedConfig& c) { c.prefetch_stages *= 2; });
   }
   if (!best.shape.operands.weight_only()) add([](GroupedConfig& c) { c.pairs_stages ^= true; });
+  return result;
+}
+
+Offer offer_grouped(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  Offer result;
+  for (const GroupedConfig& config : grouped_variations(default_grouped_config(problem, gpu), breadth)) {
+    result.candidates.push_back(std::make_shared<GroupedProduct>(problem, gpu, config));
+  }
   return result;
 }
 

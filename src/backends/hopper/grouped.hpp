@@ -30,6 +30,9 @@ kernels::Plan take_plan(const Problem& problem, Arena& arena);
 
 GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers = false);
 
+/// `best` and, for Breadth::all, the configs that depart from it in one setting.
+std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth breadth);
+
 class GroupedProduct final : public Product {
  public:
   GroupedProduct(const Problem& problem, const GpuInfo& gpu, const GroupedConfig& config);

@@ -27,9 +27,9 @@ Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   return is_grouped(problem) ? offer_grouped(problem, gpu, breadth) : offer_dense(problem, gpu, breadth);
 }
 
-MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth /*breadth*/) {
+MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
   const std::string reason = card_refusal(gpu);
-  return reason.empty() ? offer_layer(problem, gpu) : MoeOffer{{}, reason};
+  return reason.empty() ? offer_layer(problem, gpu, breadth) : MoeOffer{{}, reason};
 }
 
 std::vector<KernelSpec> default_kernels() {

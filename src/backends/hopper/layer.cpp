@@ -1,46 +1,42 @@
-// The fused mixture-of-experts layer. The first product gathers its tokens as it fetches them and applies SwiGLU,
-// and for fp8-block quantizes the result too, so neither the gathered tokens nor gate and up reach device memory.
+// The fused mixture-of-experts layer. The first product gathers its tokens as it fetches them and applies the
+// activation, and for fp8-block quantizes the result too, so neither the gathered tokens nor gate and up reach device
+// memory. Both products follow one list of work.
 #include "backends/hopper/layer.hpp"
 
-#include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "backends/hopper/grouped.hpp"
-#include "backends/steps/moe_steps.hpp"
-#include "core/problem.hpp"
+#include "backends/steps/layer_plan.hpp"
+#include "backends/steps/unfused_epilogue.hpp"
 #include "core/text.hpp"
-#include "quantize/any_device.hpp"
 
 namespace matmill::hopper {
 namespace {
 
-/// A layer's tensors and products, placed in a workspace.
+/// The kernel's own gathering copies whole chunks of 16 bytes.
+Gatherer gatherer_for(const MoeProblem& layer) {
+  const bool reads_given_x = activation_encoding(layer) == Encoding::plain;
+  const View& x = layer.x.values;
+  const bool has_chunks = !reads_given_x || (x.col_stride == 1 && x.row_stride >= layer.x.cols &&
+                                             x.row_stride % 8 == 0 && is_aligned(x.data, 16));
+  const bool spans_under_64_gib = layer.x.rows * (reads_given_x ? x.row_stride : layer.x.cols) < int64_t{1} << 35;
+  return has_chunks && layer.x.cols % 16 == 0 && spans_under_64_gib ? Gatherer::product : Gatherer::step;
+}
+
+/// A layer's plan in a workspace, with what only these kernels need.
 struct Steps {
-  Routing routing;
-  Problem gate_up;
-  Problem down;
-  kernels::Plan plan;  ///< of both
-  bool quantizes_x;
-  bool quantizes_intermediate;  ///< apart from the first product, which never holds a whole row
+  LayerPlan layer;
+  /// The activation, if up's rows start within a slab.
+  std::optional<unfused_epilogue::Steps> activation;
+  kernels::Plan work;
 
-  Steps(const MoeProblem& layer, Arena& arena) : routing(Routing::take(arena, layer)) {
-    const int64_t slots = layer.x.rows * layer.top_k;
-    const Storage plain = {.type = layer.x.values.type};
-    const Storage operand = {.encoding = activation_encoding(layer), .type = plain.type};
-    const Groups groups = {Grouping::offsets, routing.offsets};
-    quantizes_x = operand.encoding != Encoding::plain;
-    quantizes_intermediate = quantizes_x && operand.encoding != Encoding::fp8_group;
-
-    const Tensor x = quantizes_x ? arena.take(describe(operand, 1, layer.x.rows, layer.x.cols)) : layer.x;
-    const Tensor intermediate = arena.take(describe(operand, 1, slots, layer.w_down.cols));
-    const Tensor activated =
-        quantizes_intermediate ? arena.take(describe(plain, 1, slots, layer.w_down.cols)) : intermediate;
-    gate_up = {layer.device,       x,      layer.w_gate_up, activated,
-               layer.gate_up_bias, groups, layer.options,   {layer.activation, false, layer.swiglu}};
-    down = {layer.device,    intermediate, layer.w_down, arena.take(describe(plain, 1, slots, layer.x.cols)),
-            layer.down_bias, groups,       layer.options};
-    plan = take_plan(down, arena);
+  Steps(const MoeProblem& problem, Arena& arena)
+      : layer(problem, arena, gatherer_for(problem)), work(take_plan(layer.down(), arena)) {
+    if (!fuses_gate(layer.gate_up())) activation.emplace(layer.gate_up(), arena);
   }
+
+  [[nodiscard]] const Problem& gate_up() const { return activation ? activation->product : layer.gate_up(); }
 };
 
 /// An output that fits L2 is best kept there for the weighted sum.
@@ -52,68 +48,64 @@ GroupedConfig down_config(const Problem& down, const GpuInfo& gpu) {
 
 class FusedLayer final : public MoeCandidate {
  public:
-  FusedLayer(const MoeProblem& layer, const Steps& steps, std::size_t steps_bytes, const GpuInfo& gpu)
-      : gate_up_(steps.gate_up, gpu, default_grouped_config(steps.gate_up, gpu, /*gathers=*/true)),
-        down_(steps.down, gpu, down_config(steps.down, gpu)),
-        kernels_(moe_step_kernels(layer)) {
-    const auto load = [this](const std::vector<KernelSpec>& more) {
-      kernels_.insert(kernels_.end(), more.begin(), more.end());
-    };
-    const auto quantizes = [&](const Tensor& source, const Tensor& target) {
-      load(quantizing::quantize_kernels(source, target));
-      scratch_bytes_ = std::max(scratch_bytes_, quantizing::quantize_workspace_bytes(layer.device, target));
-    };
-    load(gate_up_.kernels());
-    load(down_.kernels());
-    if (steps.quantizes_x) quantizes(layer.x, steps.gate_up.x);
-    if (steps.quantizes_intermediate) quantizes(steps.gate_up.out, steps.down.x);
-    workspace_bytes_ = steps_bytes + scratch_bytes_;
+  FusedLayer(const Steps& steps, std::size_t workspace_bytes, const GpuInfo& gpu, const GroupedConfig& gate_up,
+             const GroupedConfig& down)
+      : gate_up_(steps.gate_up(), gpu, gate_up),
+        down_(steps.layer.down(), gpu, down),
+        config_(text("fused layer; gate_up: {}{}; down: {}", gate_up_.config(),
+                     steps.activation ? "; unfused epilogue" : "", down_.config())),
+        workspace_bytes_(workspace_bytes),
+        kernels_(steps.layer.kernels()) {
+    append(kernels_, gate_up_.kernels());
+    append(kernels_, down_.kernels());
+    if (steps.activation) append(kernels_, unfused_epilogue::Steps::kernels());
   }
 
   [[nodiscard]] Backend backend() const override { return Backend::hopper; }
-  [[nodiscard]] std::string config() const override { return text("fused layer; down: {}", down_.config()); }
+  [[nodiscard]] std::string config() const override { return config_; }
   [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
   [[nodiscard]] std::vector<KernelSpec> kernels() const override { return kernels_; }
 
-  void launch(const MoeProblem& layer, const Context& context) const override {
+  void launch(const MoeProblem& problem, const Context& context) const override {
     Arena arena(context.workspace);
-    const Steps steps(layer, arena);
-    const Context scratch = {context.stream, arena.take(scratch_bytes_), scratch_bytes_};
-    const Tensor& activated = steps.gate_up.out;
-    if (steps.down.x.encoding == Encoding::fp8_tensor) {  // unused slots must not reach the amax
-      fill_bytes(layer.device, activated.values.data, 0, storage_bytes(activated), context.stream);
-    }
-    // Routing leaves most SMs free, so the first product can prefetch its weights if that comes last.
-    if (steps.quantizes_x) quantizing::quantize(layer.device, layer.x, steps.gate_up.x, {}, scratch);
-    route(layer, steps.routing, context.stream);
-    gate_up_.write_plan(steps.gate_up, steps.plan, context.stream);
-    gate_up_.launch(steps.gate_up, steps.gate_up.x, steps.plan, 0, steps.routing.token_of_slot, context.stream);
-    if (steps.quantizes_intermediate) quantizing::quantize(layer.device, activated, steps.down.x, {}, scratch);
-    down_.launch(steps.down, steps.down.x, steps.plan, 1, nullptr, context.stream);
-    combine(layer, steps.routing, steps.down.out, context.stream);
+    const Steps steps(problem, arena);
+    const LayerPlan& layer = steps.layer;
+    const int32_t* gather = layer.product_gathers() ? layer.routing().token_of_slot : nullptr;
+    void* const stream = context.stream;
+    layer.before_gate_up(stream);
+    gate_up_.write_plan(steps.gate_up(), steps.work, stream);
+    gate_up_.launch(steps.gate_up(), steps.gate_up().x, steps.work, 0, gather, stream);
+    if (steps.activation) steps.activation->after(stream);
+    layer.before_down(stream);
+    down_.launch(layer.down(), layer.down().x, steps.work, 1, nullptr, stream);
+    layer.after_down(stream);
   }
 
  private:
   GroupedProduct gate_up_;
   GroupedProduct down_;
-  std::size_t scratch_bytes_ = 0;
-  std::size_t workspace_bytes_ = 0;
+  std::string config_;
+  std::size_t workspace_bytes_;
   std::vector<KernelSpec> kernels_;
 };
 
 }  // namespace
 
-MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu) {
-  if (problem.x.cols % 16 != 0 || problem.x.rows * problem.x.values.row_stride >= int64_t{1} << 35) {
-    return {{}, "the fused layer needs a hidden size that is a multiple of 16, and hidden states of under 64 GiB"};
-  }
+MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
   Arena arena;
   const Steps steps(problem, arena);
-  for (const Problem* product : {&steps.gate_up, &steps.down}) {
+  for (const Problem* product : {&steps.gate_up(), &steps.layer.down()}) {
     std::string reason = grouped_refusal(*product);
     if (!reason.empty()) return {{}, reason};
   }
-  return {{std::make_shared<FusedLayer>(problem, steps, arena.used(), gpu)}, {}};
+  const GroupedConfig gate_up = default_grouped_config(steps.gate_up(), gpu, steps.layer.product_gathers());
+  MoeOffer layers;
+  for_each_variation(
+      grouped_variations(gate_up, breadth), grouped_variations(down_config(steps.layer.down(), gpu), breadth),
+      [&](const GroupedConfig& first, const GroupedConfig& second) {
+        layers.candidates.push_back(std::make_shared<FusedLayer>(steps, arena.used(), gpu, first, second));
+      });
+  return layers;
 }
 
 }  // namespace matmill::hopper

@@ -5,6 +5,6 @@
 
 namespace matmill::hopper {
 
-MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu);
+MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth);
 
 }  // namespace matmill::hopper

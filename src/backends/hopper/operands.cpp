@@ -71,10 +71,14 @@ float outer_divisor(const Tensor& tensor) { return has_tensor_scale(tensor.encod
 
 }  // namespace
 
+bool fuses_gate(const Problem& problem) {
+  return !kernels::is_gated(problem.epilogue.activation) || problem.out.cols % kernels::kSlabRows == 0;
+}
+
 std::string refusal(const Problem& problem) {
   const Tensor& x = problem.x;
   const Tensor& w = problem.w;
-  if (kernels::is_gated(problem.epilogue.activation) && problem.out.cols % kernels::kSlabRows != 0) {
+  if (!fuses_gate(problem)) {
     return text("a gated activation is fused for widths that are multiples of 64, not {}", problem.out.cols);
   }
   if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
@@ -87,11 +91,6 @@ std::string refusal(const Problem& problem) {
   if (w.packed && !is_aligned(w.values.data, kCopyAlignment)) return "packed weights must be aligned to 16 bytes";
   if (is_transposed(x) && (is_grouped(problem) || w.encoding != Encoding::plain)) return "x must be contiguous along k";
   if (is_transposed(w) && is_grouped(problem)) return "w must be contiguous along k";
-  // A single row needs no aligned stride, but a batch-invariant product must not change its back end with m.
-  if (problem.options.batch_invariant && x.rows == 1 && !is_four_bit(x.encoding) &&
-      as_stored(x).values.row_stride * element_bytes(x.values) % kCopyAlignment != 0) {
-    return "the rows of x must be a multiple of 16 bytes apart";
-  }
   std::string reason = w.packed ? std::string() : layout_refusal(w, "w");
   return reason.empty() && !is_four_bit(x.encoding) ? layout_refusal(x, "x") : reason;
 }

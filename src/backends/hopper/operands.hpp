@@ -14,6 +14,9 @@ namespace matmill::hopper {
 /// The rule of the kernels that `problem` breaks, or an empty string.
 std::string refusal(const Problem& problem);
 
+/// False for a gated activation whose up rows start within a slab.
+bool fuses_gate(const Problem& problem);
+
 kernels::Operands operands_of(const Problem& problem);
 
 kernels::Finish finish_of(const Problem& problem);

@@ -18,7 +18,8 @@ inline kernels::RouteParams route_params(const MoeProblem& problem, const Routin
 }
 
 inline kernels::CombineParams combine_params(const MoeProblem& problem, const Routing& routing, void* expert_out) {
-  return {routing.slot_of_pair, problem.topk_weights, problem.top_k, expert_out, problem.out};
+  return {routing.slot_of_pair, problem.weights_on_input ? View{} : problem.topk_weights, problem.top_k, expert_out,
+          problem.out};
 }
 
 }  // namespace matmill

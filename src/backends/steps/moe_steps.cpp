@@ -62,7 +62,7 @@ void combine_on_cpu(const CombineParams& p, DType type) {
     for (int choice = 0; choice < p.top_k; ++choice) {
       const int64_t slot = p.slot_of_pair[token * p.top_k + choice];
       if (slot < 0) continue;
-      const float weight = load_float(p.weights, 0, token, choice);
+      const float weight = p.weights.data == nullptr ? 1.0F : load_float(p.weights, 0, token, choice);
       for (int64_t col = 0; col < p.out.cols; ++col) {
         sums[col] = exact_fma(weight, load_float(p.expert_out, type, slot * p.out.cols + col), sums[col]);
       }

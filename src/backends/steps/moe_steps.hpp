@@ -22,7 +22,8 @@ struct Routing {
 void route(const MoeProblem& problem, const Routing& routing, void* stream);
 
 /// out[t] = the sum, in float32 and in the order of j, of topk_weights[t, j] * expert_out[slot of (t, j)].
-/// `expert_out` is dense, [tokens * top_k, hidden], of x's type, and holds anything afterwards.
+/// Weights that went into the input count as 1. `expert_out` is dense, [tokens * top_k, hidden], of x's type, and holds
+/// anything afterwards.
 void combine(const MoeProblem& problem, const Routing& routing, const Tensor& expert_out, void* stream);
 
 /// What route() and combine() load.

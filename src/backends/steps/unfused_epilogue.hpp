@@ -1,15 +1,28 @@
 // An epilogue that a back end cannot fuse: its product goes to a float32 workspace, and one step finishes it.
 #pragma once
 
-#include <functional>
 #include <vector>
 
-#include "backends/candidate.hpp"
+#include "backends/steps/wrapper.hpp"
+#include "kernels/finish_sums.cuh"
 
 namespace matmill::unfused_epilogue {
 
-/// `offer_product` asks a back end about the product without the epilogue. Each of its candidates becomes one here.
-Offer offer(const Problem& problem, const std::function<Offer(const Problem&)>& offer_product);
+class Steps {
+ public:
+  Steps(const Problem& problem, Arena& arena);
+
+  void before(void* /*stream*/) const {}
+  void after(void* stream) const;
+  [[nodiscard]] static std::vector<KernelSpec> kernels();
+
+  Problem product;  ///< without the epilogue
+
+ private:
+  kernels::FinishStep finish_;
+};
+
+Offer offer(const Problem& problem, const OfferProduct& offer_product);
 
 std::vector<KernelSpec> default_kernels();
 

@@ -1,39 +1,24 @@
 // The float64 reference of an epilogue, and the steps that only its outputs need.
 #pragma once
 
+#include "kernels/measure/reference_activation.cuh"
 #include "kernels/measure/steps.cuh"
 
 namespace matmill::kernels {
 
 /// From the sums to what `calls` equal calls leave. The result's radii are the whole allowance but the last rounding.
 struct ReferenceEpilogue {
-  static constexpr double kSteepest = 1.13;        // GELU's greatest slope; SiLU's is 1.1
-  static constexpr double kFactorError = 0x1p-19;  // of the factor, from 0 to 1, by which an activation multiplies
+  static constexpr double kFactorError = 0x1p-19;
   static constexpr double kAdditionError = 0x1p-22;
 
-  Expected sums;
-  Bound sum_bound;
-  Activation activation;
-  int64_t cols;  ///< of the output
-  View addend;   ///< dense; null unless the calls accumulate
+  ReferenceActivation activated;
+  View addend;  ///< dense; null unless the calls accumulate
   Bound rounding;
   int32_t calls;
   Expected out;
 
   MATMILL_DEVICE void operator()(int64_t index) const {
-    const int64_t at = activation == Activation::swiglu ? index + index / cols * cols : index;
-    double value = sums.values[at];
-    double spread = sum_bound.tolerance(value, sums.radii[at]);
-    if (activation != Activation::none) {
-      spread = kSteepest * spread + kFactorError * absolute(value);
-      value *= factor(value);
-    }
-    if (activation == Activation::swiglu) {
-      const double up = sums.values[at + cols];
-      const double up_spread = sum_bound.tolerance(up, sums.radii[at + cols]);
-      spread = spread * (absolute(up) + up_spread) + absolute(value) * up_spread;
-      value *= up;
-    }
+    auto [value, spread] = activated(index / activated.cols, index % activated.cols);
     if (addend.data != nullptr) {
       const double old = load_float(addend.data, addend.type, index);
       const double largest = absolute(old) + calls * (absolute(value) + spread);
@@ -42,12 +27,6 @@ struct ReferenceEpilogue {
     }
     out.values[index] = value;
     out.radii[index] = static_cast<float>(spread);
-  }
-
-  [[nodiscard]] MATMILL_DEVICE double factor(double x) const {
-    if (activation == Activation::gelu) return MATMILL_MATH(erfc)(-x * 0.7071067811865476) / 2;
-    if (activation == Activation::swiglu) return 1 / (1 + exponential(-x));
-    return (1 + MATMILL_MATH(tanh)(0.7978845608028654 * (x + 0.044715 * x * x * x))) / 2;
   }
 };
 

@@ -1,4 +1,4 @@
-// The steps of the float64 reference of a mixture-of-experts layer between and after its products.
+// The steps of the float64 reference of a mixture-of-experts layer around its products.
 // Beside each value they carry its spread: how far a right implementation's value may lie from it.
 #pragma once
 
@@ -6,29 +6,52 @@
 #include "kernels/measure/expected.cuh"
 #include "kernels/measure/for_each.cuh"
 #include "kernels/measure/math.cuh"
+#include "kernels/measure/reference_activation.cuh"
 
 namespace matmill::kernels {
 
-struct ReferenceSwiglu {
-  static constexpr double kSteepestSilu = 1.1;
-  static constexpr double kSigmoidError = 0x1p-10;  // admits the hardware's approximate tanh
+/// A row of the products.
+struct Slot {
+  int32_t token;
+  int32_t expert;
+  float input_weight;
+};
 
-  Expected gate_up;  ///< [slots, 2 * intermediate]
-  Bound gate_up_bound;
-  Tensor activated;  ///< [slots, intermediate], plain and dense
+/// The column of a slot's input that column `col` of its expert multiplies. `order` may be null.
+MATMILL_DEVICE int64_t input_column(const int32_t* order, Slot slot, int64_t col, int64_t cols) {
+  return order == nullptr ? col : order[slot.expert * cols + col];
+}
+
+/// The first product's input, for a layer in which it differs between a token's experts.
+struct ReferenceInput {
+  View x;
+  const Slot* slots;
+  const int32_t* order;
+  Tensor input;  ///< [slots, hidden], plain and dense
+
+  MATMILL_DEVICE void operator()(int64_t index) const {
+    const Slot slot = slots[index / input.cols];
+    const float value = load_float(x, 0, slot.token, input_column(order, slot, index % input.cols, input.cols));
+    store_float(input.values.data, input.values.type, index, exact_mul(value, slot.input_weight));
+  }
+};
+
+/// The second product's input, before any quantizing.
+struct ReferenceIntermediate {
+  static constexpr double kFactorError = 0x1p-10;  // admits the hardware's approximate tanh
+
+  ReferenceActivation activated;
+  const Slot* slots;
+  const int32_t* order;
+  View intermediate;  ///< [slots, activated.cols], plain and dense
   float* spreads;
 
   MATMILL_DEVICE void operator()(int64_t index) const {
-    const int64_t gate_at = index + index / activated.cols * activated.cols;
-    const int64_t up_at = gate_at + activated.cols;
-    const double gate = gate_up.values[gate_at];
-    const double up = gate_up.values[up_at];
-    const double gate_spread = gate_up_bound.tolerance(gate, gate_up.radii[gate_at]);
-    const double up_spread = gate_up_bound.tolerance(up, gate_up.radii[up_at]);
-    const double silu = gate / (1 + exponential(-gate));
-    const double silu_spread = kSteepestSilu * gate_spread + kSigmoidError * absolute(gate);
-    store_float(activated.values.data, activated.values.type, index, static_cast<float>(silu * up));
-    spreads[index] = static_cast<float>(silu_spread * (absolute(up) + up_spread) + absolute(silu) * up_spread);
+    const int64_t row = index / activated.cols;
+    const auto [value, spread] =
+        activated(row, input_column(order, slots[row], index % activated.cols, activated.cols));
+    store_float(intermediate.data, intermediate.type, index, static_cast<float>(value));
+    spreads[index] = static_cast<float>(spread);
   }
 };
 

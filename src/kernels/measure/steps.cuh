@@ -50,10 +50,12 @@ struct Generate {
 struct PoisonRows {
   Tensor target;
   const uint8_t* marked;  ///< [batches, rows]
+  bool zeros;             ///< instead, for a plain tensor
 
   MATMILL_DEVICE void operator()(int64_t index) const {
     if (marked[index / target.cols] == 0) return;
     const Position at = position_of(index, target.rows, target.cols);
+    if (zeros) return store_float(target.values, at.batch, at.row, at.col, 0);
     poison(target.values.data, target.values.type, element_offset(target.values, at.batch, at.row, at.col));
     if (scale_block(target).rows != 1) return;
     const Place scale = scale_place(target, at.batch, at.row, at.col);

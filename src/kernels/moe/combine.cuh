@@ -11,7 +11,7 @@ struct CombineParams {
   static constexpr int kVector = 8;
 
   const int32_t* slot_of_pair;
-  View weights;
+  View weights;  ///< null for 1
   int32_t top_k;
   void* expert_out;  ///< holds anything afterwards
   Tensor out;
@@ -50,7 +50,7 @@ struct Combine {
       const int choice = first + lane_index();
       const bool fetches = lane_index() < kInFlight && choice < p.top_k;
       const int32_t lane_slot = fetches ? p.slot_of_pair[token * p.top_k + choice] : -1;
-      const float given = fetches ? load_float(p.weights, 0, token, choice) : 0.0F;
+      const float given = fetches && p.weights.data != nullptr ? load_float(p.weights, 0, token, choice) : 1.0F;
       const float lane_weight = lane_slot < 0 ? 0.0F : given;
       Words<4> rows[kInFlight] = {};
       MATMILL_UNROLL

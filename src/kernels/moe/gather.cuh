@@ -1,4 +1,5 @@
-// The unfused layer's first step. run_slot() is shared between `workers` threads on a GPU, and has one on the CPU.
+// A layer's step before a product that cannot gather. run_slot() is shared between `workers` threads on a GPU, and has
+// one on the CPU.
 #pragma once
 
 #include "kernels/elements.cuh"
@@ -9,7 +10,7 @@ namespace matmill::kernels {
 /// Copies each used slot's token, with its scales.
 struct GatherTokens {
   Tensor tokens;
-  Tensor slots;  ///< canonical; an fp8-tensor scale is not copied
+  Tensor slots;  ///< with contiguous rows and scales; an fp8-tensor scale is not copied
   const int32_t* token_of_slot;
   const int32_t* used_slots;
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/text.hpp"
+#include "kernels/activations.cuh"
 
 namespace matmill::measure {
 namespace {
@@ -20,13 +21,14 @@ std::vector<int32_t> aligned_index(std::span<const int32_t> rows, int64_t spare_
 }
 
 std::string departures(std::string_view role, const Layout& layout) {
-  const auto& [transposed, padding, offset, column_major_scales, scale_offset] = layout;
+  const auto& [transposed, padding, offset, column_major_scales, scale_offset, tensor_scale_per_row] = layout;
   std::string words;
   if (transposed) words += text(" {}.transposed", role);
   if (padding != 0) words += text(" {}.padding={}", role, padding);
   if (offset != 0) words += text(" {}.offset={}", role, offset);
   if (column_major_scales) words += text(" {}.scales=column-major", role);
   if (scale_offset != 0) words += text(" {}.scale_offset={}", role, scale_offset);
+  if (tensor_scale_per_row) words += text(" {}.tensor-scale-per-row", role);
   return words;
 }
 
@@ -40,6 +42,7 @@ std::string type_departures(const Case& spec) {
   if (spec.format == Format::fp8_a16) words += text(" w={}", name(w.encoding));
   if (is_integer(w.encoding)) words += text(" group={}{}", spec.group_size, spec.asymmetric ? " asymmetric" : "");
   if (traits(w.encoding).packs && !spec.packed) words += " unpacked";
+  if (spec.variant.down_group_size) words += text(" down.group={}", *spec.variant.down_group_size);
   if (spec.out_type) words += text(" out={}", name(*spec.out_type));
   if (spec.bias_type) words += text(" bias={}", name(*spec.bias_type));
   return words;
@@ -82,8 +85,11 @@ Case grouped_case(Format format, Grouping grouping, std::span<const int32_t> row
   return spec;
 }
 
-Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermediate, LayerRouting routing) {
-  Case spec = dense_case(format, std::ssize(routing.ids) / routing.top_k, 2 * intermediate, hidden);
+Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermediate, LayerRouting routing,
+                Activation activation) {
+  const int64_t n = kernels::is_gated(activation) ? 2 * intermediate : intermediate;
+  Case spec = dense_case(format, std::ssize(routing.ids) / routing.top_k, n, hidden);
+  spec.epilogue.activation = activation;
   spec.task = Task::layer;
   spec.experts = experts;
   spec.routing = std::move(routing);
@@ -92,10 +98,14 @@ Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermed
 
 Storage x_storage(const Case& spec) {
   const FormatTraits format = traits(spec.format);
-  if (format.x == Encoding::plain || spec.task == Task::layer) {
+  if (format.x == Encoding::plain || spec.task == Task::layer || spec.quantizes_x) {
     return {.type = type_from(format.plain_types, spec.activation_type)};
   }
   return {.encoding = format.x, .fp8_type = spec.x_fp8_type};
+}
+
+Encoding x_quantization(const Case& spec) {
+  return spec.quantizes_x && spec.task == Task::product ? traits(spec.format).x : Encoding::plain;
 }
 
 Storage w_storage(const Case& spec) {
@@ -113,13 +123,24 @@ Storage out_storage(const Case& spec) {
   return {.encoding = spec.quantized_out ? Encoding::fp8_group : Encoding::plain, .type = out_type(spec)};
 }
 
-int64_t out_cols(const Case& spec) { return spec.epilogue.activation == Activation::swiglu ? spec.n / 2 : spec.n; }
+int64_t out_cols(const Case& spec) { return kernels::activated_cols(spec.epilogue.activation, spec.n); }
 
 std::vector<std::string> mode_words(const Case& spec) {
   const auto& [activation, accumulate, swiglu] = spec.epilogue;
   const auto& [backend, allow_tf32, fast_accumulation, constant_weights, batch_invariant, max_sms] = spec.options;
   std::vector<std::string> words;
-  if (activation != Activation::none) words.emplace_back(name(activation));
+  const Activation usual = spec.task == Task::layer ? Activation::swiglu : Activation::none;
+  const auto [slope, limit, up_offset] = swiglu;
+  if (x_quantization(spec) != Encoding::plain) words.emplace_back("quantize-x");
+  if (spec.static_scales) words.emplace_back("static-scales");
+  if (spec.variant.weights_on_input) words.emplace_back("weights-on-input");
+  if (spec.variant.gate_up_order) words.emplace_back("gate-up-order");
+  if (spec.variant.down_order) words.emplace_back("down-order");
+  if (kernels::departs_from_default(swiglu)) {
+    words.push_back(text("swiglu({},{},{})", slope, limit, up_offset));
+  } else if (activation != usual) {
+    words.emplace_back(name(activation));
+  }
   if (accumulate) words.emplace_back("accumulate");
   if (spec.quantized_out) words.emplace_back("out=fp8-group");
   if (batch_invariant) words.emplace_back("batch-invariant");
@@ -170,7 +191,7 @@ std::string summary(const Case& spec) {
   std::string words = text("{} {}x{}x{}", name(spec.format), spec.m, spec.n, spec.k);
   if (spec.task == Task::layer) {
     words = text("{} layer tokens={} hidden={} intermediate={} experts={} top_k={}", name(spec.format), spec.m, spec.k,
-                 spec.n / 2, spec.experts, spec.routing.top_k);
+                 out_cols(spec), spec.experts, spec.routing.top_k);
   }
   if (spec.grouping != Grouping::none) words += text(" {} experts={}", name(spec.grouping), spec.experts);
   if (spec.batches != 1) words += text(" batches={}", spec.batches);

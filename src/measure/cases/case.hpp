@@ -30,6 +30,7 @@ struct Layout {
   std::int64_t offset = 0;   ///< from an aligned address
   bool column_major_scales = false;
   std::int64_t scale_offset = 0;
+  bool tensor_scale_per_row = false;  ///< of an nvfp4 weight
 
   friend bool operator==(const Layout&, const Layout&) = default;
 };
@@ -42,7 +43,15 @@ struct LayerRouting {
   DType weight_type = DType::f32;
 };
 
-/// A layer has m tokens, hidden size k and n = 2 * intermediate. A quantizer takes an m by k matrix.
+/// How a layer departs from the usual one, apart from its activation and biases.
+struct LayerVariant {
+  bool weights_on_input = false;
+  bool gate_up_order = false;
+  bool down_order = false;
+  std::optional<std::int32_t> down_group_size;  ///< of int4
+};
+
+/// A layer has m tokens and hidden size k, and n counts the rows of w_gate_up. A quantizer takes an m by k matrix.
 struct Case {
   std::string suite;  ///< or the kind of hazard
   std::string label;
@@ -59,13 +68,16 @@ struct Case {
   std::int32_t experts = 1;
   std::vector<std::int32_t> index;
   LayerRouting routing;
+  LayerVariant variant;
   std::string quantizer;
 
-  DType activation_type = DType::bf16;  ///< of weight-only formats and of quantized layers
+  DType activation_type = DType::bf16;  ///< of weight-only formats, and of an x that the call quantizes
+  bool quantizes_x = false;             ///< a product does so, if its format has a quantized x
+  bool static_scales = false;           ///< for what a product or a layer quantizes
   std::optional<DType> out_type;        ///< by default x's type, or bf16 if x is quantized
-  std::optional<DType> bias_type;
-  Epilogue epilogue;           ///< with swiglu, the output has n / 2 columns
-  bool quantized_out = false;  ///< to fp8-group, whatever out_type says
+  std::optional<DType> bias_type;       ///< of both products in a layer
+  Epilogue epilogue;                    ///< a layer takes only the activation
+  bool quantized_out = false;           ///< to fp8-group, whatever out_type says
   DType x_fp8_type = DType::e4m3;
   DType w_fp8_type = DType::e4m3;
   Encoding fp8_a16_encoding = Encoding::fp8_row;
@@ -85,6 +97,8 @@ struct Case {
   std::int64_t calls = 1;      ///< how often a program runs it, which ranks it for the tuner
 };
 
+constexpr SwigluParameters kGptOssSwiglu = {1.702F, 7, 1};
+
 inline std::span<const Format> all_formats() { return kFormats; }
 /// Whether a mixture-of-experts layer can have this format.
 bool has_layers(Format format);
@@ -97,13 +111,16 @@ Case grouped_case(Format format, Grouping grouping, std::span<const std::int32_t
                   std::int64_t spare_rows = 0);
 
 Case layer_case(Format format, std::int32_t experts, std::int64_t hidden, std::int64_t intermediate,
-                LayerRouting routing);
+                LayerRouting routing, Activation activation = Activation::swiglu);
 
+/// Of x as the call gets it.
 Storage x_storage(const Case& spec);
+/// What a product quantizes x to; plain if it leaves x as it is.
+Encoding x_quantization(const Case& spec);
 Storage w_storage(const Case& spec);
 DType out_type(const Case& spec);
 Storage out_storage(const Case& spec);
-/// Of a product.
+/// Of a product, or of a layer's intermediate.
 std::int64_t out_cols(const Case& spec);
 
 /// The epilogue and the options, as far as they depart from the defaults.

@@ -28,7 +28,9 @@ double real(int64_t value) { return static_cast<double>(value); }
 double out_bytes(const Case& spec) { return stored_bytes(out_storage(spec)) * (spec.epilogue.accumulate ? 2 : 1); }
 
 /// Of one expert or batch.
-double weight_elements(const Case& spec) { return real(spec.n) * real(spec.k) * (spec.task == Task::layer ? 1.5 : 1); }
+double weight_elements(const Case& spec) {
+  return real(spec.n + (spec.task == Task::layer ? out_cols(spec) : 0)) * real(spec.k);
+}
 
 bool has_experts(const Case& spec) { return spec.task == Task::layer || spec.grouping != Grouping::none; }
 

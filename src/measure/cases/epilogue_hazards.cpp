@@ -1,6 +1,7 @@
 // The hard cases of fused epilogues, of a limit on the SMs, and of a persistent kernel's last wave.
 #include <array>
 
+#include "kernels/activations.cuh"
 #include "measure/cases/dice.hpp"
 #include "measure/cases/hazards.hpp"
 #include "measure/cases/routing.hpp"
@@ -31,7 +32,7 @@ constexpr auto kEndings = std::to_array<Ending>({{Activation::gelu, false, false
 Case ending_in(const Ending& ending, Case spec) {
   spec.epilogue = {ending.activation, ending.accumulate};
   spec.quantized_out = ending.quantized;
-  if (ending.activation == Activation::swiglu) spec.n *= 2;
+  if (kernels::is_gated(ending.activation)) spec.n *= 2;
   return varied(spec);
 }
 
@@ -80,6 +81,22 @@ Cases epilogues(bool small) {
   }
   for (std::size_t turn = 0; const Format format : all_formats()) {
     cases.push_back(ending_in(kEndings[turn++ % kEndings.size()], dense_case(format, 9, 256, 256)));
+  }
+  return cases;
+}
+
+/// Each in every kernel's epilogue.
+Cases activations(bool small) {
+  using enum Activation;
+  const std::vector<int32_t> rows = {3, 0, small ? 5 : 140};
+  Cases cases;
+  for (const Case& base : {dense_case(bf16, 5, 128, 256), dense_case(int4, small ? 9 : 1100, 128, 256),
+                           grouped_case(fp8_block, Grouping::offsets, rows, 128, 256)}) {
+    for (const Activation activation : {silu, relu2, geglu, geglu_tanh, reglu2, swiglu}) {
+      cases.push_back(ending_in({activation, false, false}, base));
+      if (activation == swiglu) cases.back().epilogue.swiglu = kTightSwiglu;
+      cases.push_back(with(cases.back(), [](Case& c) { c.bias_type = c.out_type = DType::f32, c.nan_row = 1; }));
+    }
   }
   return cases;
 }
@@ -136,8 +153,8 @@ Cases last_waves(bool small) {
 }  // namespace
 
 std::span<const HazardKind> epilogue_hazards() {
-  static constexpr auto kKinds =
-      std::to_array<HazardKind>({{"epilogues", epilogues}, {"sm-limits", sm_limits}, {"last-waves", last_waves}});
+  static constexpr auto kKinds = std::to_array<HazardKind>(
+      {{"epilogues", epilogues}, {"activations", activations}, {"sm-limits", sm_limits}, {"last-waves", last_waves}});
   return kKinds;
 }
 

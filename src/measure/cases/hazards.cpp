@@ -36,6 +36,9 @@ std::vector<Case> kernel_families(bool small) {
   for (const Format format : {bf16, fp8_row, fp8_block}) {
     cases.push_back(layer_case(format, 4, 512, 128, random_routing(40, 2, 4, 1)));
   }
+  cases.push_back(with(cases.back(), [](Case& c) { c.variant.gate_up_order = true; }));
+  cases.push_back(with(cases.back(), [](Case& c) { c.format = bf16, c.variant = {}, c.x.offset = 1; }));
+  cases.push_back(dense_case(bf16, 5, 128, k - 1));
   for (const Quantizer& quantizer : quantizers()) {
     cases.push_back(dense_case(quantizer.format, 200, 0, 384));
     cases.back().task = Task::quantize;
@@ -49,7 +52,7 @@ std::vector<Case> kernel_families(bool small) {
 
 std::vector<HazardKind> all_hazards() {
   std::vector<HazardKind> kinds;
-  for (const auto more : {dense_hazards(), grouped_hazards(), epilogue_hazards()}) {
+  for (const auto more : {dense_hazards(), grouped_hazards(), epilogue_hazards(), variant_hazards()}) {
     kinds.insert(kinds.end(), more.begin(), more.end());
   }
   kinds.push_back({"kernel-families", kernel_families});

@@ -18,10 +18,14 @@ struct HazardKind {
 /// Its cases have offsets past 2^31 elements, and take up to 50 GB.
 constexpr std::string_view kLargeOffsetsKind = "large-offsets";
 
+/// gpt-oss's form, with a limit that sums of about 1 reach.
+constexpr SwigluParameters kTightSwiglu = {kGptOssSwiglu.slope, 0.8F, kGptOssSwiglu.up_offset};
+
 std::span<const HazardKind> dense_hazards();
 std::span<const HazardKind> grouped_hazards();
 std::span<const HazardKind> epilogue_hazards();
-/// Those three lists, and `kernel-families`.
+std::span<const HazardKind> variant_hazards();
+/// Those lists, and `kernel-families`.
 std::vector<HazardKind> all_hazards();
 
 /// Dense, batched and grouped problems and layers in any of `formats`, with random shapes, layouts, types and

@@ -1,4 +1,5 @@
 #include "core/text.hpp"
+#include "kernels/activations.cuh"
 #include "measure/cases/dice.hpp"
 #include "measure/cases/hazards.hpp"
 #include "measure/cases/routing.hpp"
@@ -23,6 +24,13 @@ Layout random_layout(Dice& dice, bool may_transpose) {
   return layout;
 }
 
+Epilogue random_activation(Dice& dice) {
+  using enum Activation;
+  const Activation other = dice.pick({silu, gelu, gelu_tanh, relu2, geglu, geglu_tanh, reglu2});
+  if (dice.one_in(2)) return {other};
+  return {.activation = swiglu, .swiglu = dice.one_in(3) ? kTightSwiglu : SwigluParameters{}};
+}
+
 Case random_shape(Dice& dice, Format format) {
   const int64_t n = random_width(dice, 640);
   const int64_t k = random_width(dice, dice.one_in(4) ? 3072 : 768);
@@ -31,8 +39,11 @@ Case random_shape(Dice& dice, Format format) {
   const auto seed = static_cast<uint64_t>(dice.between(0, 1 << 30));
   if (kind == 0 && has_layers(format)) {
     const auto top_k = static_cast<int32_t>(dice.between(1, experts));
-    return layer_case(format, experts, n, random_width(dice, 256),
-                      random_routing(dice.between(1, 40), top_k, experts, seed));
+    const int64_t intermediate = random_width(dice, 256);
+    const Epilogue epilogue = random_activation(dice);
+    const LayerRouting routing = random_routing(dice.between(1, 40), top_k, experts, seed);
+    return with(layer_case(format, experts, n, intermediate, routing, epilogue.activation),
+                [&](Case& c) { c.epilogue = epilogue; });
   }
   if (kind <= 3) {
     const Grouping grouping =
@@ -50,10 +61,17 @@ Case random_shape(Dice& dice, Format format) {
 }
 
 void add_random_epilogue(Dice& dice, Case& spec) {
-  using enum Activation;
-  spec.epilogue = {dice.pick({none, gelu, gelu_tanh, swiglu, swiglu}), dice.one_in(3)};
+  if (!dice.one_in(5)) spec.epilogue = random_activation(dice);
+  spec.epilogue.accumulate = dice.one_in(3);
   spec.quantized_out = !spec.epilogue.accumulate && dice.one_in(2);
-  if (spec.epilogue.activation == swiglu) spec.n *= 2;
+  if (kernels::is_gated(spec.epilogue.activation)) spec.n *= 2;
+}
+
+/// For a call that quantizes its input.
+void draw_static_scales(Dice& dice, Case& spec) {
+  const bool scales_whole = has_batch_scale(traits(spec.format).x);
+  const bool needed = scales_whole && (spec.options.batch_invariant || spec.grouping != Grouping::none);
+  spec.static_scales = needed || ((scales_whole || spec.format == Format::fp8_row) && dice.one_in(3));
 }
 
 Case random_case(Dice& dice, Format format) {
@@ -68,22 +86,27 @@ Case random_case(Dice& dice, Format format) {
   spec.options.constant_weights = dice.one_in(8);
   spec.options.batch_invariant = dice.one_in(12);
   spec.options.fast_accumulation = dice.one_in(8) && multiplies_in_fp8(format);
+  if (dice.one_in(3)) spec.bias_type = random_plain_type(dice);
   if (spec.task == Task::layer) {
     spec.routing.id_type = dice.pick({DType::i32, DType::i64});
     spec.routing.weight_type = random_plain_type(dice);
     spec.x.padding = dice.pick({0, 0, 0, 2, 64});
     spec.out.padding = dice.pick({0, 0, 0, 2, 64});
+    spec.variant = {dice.one_in(6), dice.one_in(6), dice.one_in(6), {}};
+    draw_static_scales(dice, spec);
     return spec;
   }
   if (dice.one_in(3)) add_random_epilogue(dice, spec);
-  if (dice.one_in(3)) spec.bias_type = random_plain_type(dice);
+  spec.quantizes_x = dice.one_in(3);
+  if (x_quantization(spec) != Encoding::plain) draw_static_scales(dice, spec);
   if (dice.one_in(10)) spec.x_fp8_type = DType::e5m2;
   if (dice.one_in(20)) spec.w_fp8_type = DType::e5m2;
   const bool may_transpose = w_storage(spec).encoding == Encoding::plain || format == Format::fp8_tensor;
   spec.x = random_layout(dice, may_transpose);
   spec.w = random_layout(dice, may_transpose);
   spec.out = random_layout(dice, true);
-  spec.x.column_major_scales = format == Format::fp8_block && dice.one_in(2);
+  spec.w.tensor_scale_per_row = has_tensor_scale(w_storage(spec).encoding) && dice.one_in(3);
+  spec.x.column_major_scales = format == Format::fp8_block && !spec.quantizes_x && dice.one_in(2);
   spec.w.column_major_scales = format == Format::fp8_block && dice.one_in(6);
   spec.out.column_major_scales = spec.quantized_out && dice.one_in(3);
   return spec;

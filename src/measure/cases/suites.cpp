@@ -51,9 +51,22 @@ constexpr std::array<Projection, 6> kMoe = {{{"DeepSeek-R1 gate_up, TP 8", 512, 
                                              {"Qwen3-235B down, TP 4", 4096, 384, 128},
                                              {"DeepSeek-R1 decode gate_up, EP 8", 4096, 7168, 32},
                                              {"DeepSeek-R1 decode gate_up, EP 16", 4096, 7168, 16}}};
-constexpr std::array<Projection, 2> kLayers = {
-    {{"DeepSeek-R1 layer, TP 8", 512, 7168, 256}, {"Qwen3-235B layer, TP 4", 768, 4096, 128}}};
-constexpr int32_t kTopK = 8;
+
+struct SparseModel {
+  Projection gate_up;
+  int32_t top_k;
+  std::vector<Format> formats;
+  bool has_recorded_counts = false;
+  SwigluParameters swiglu{};
+  std::optional<DType> bias_type{};
+};
+
+std::vector<SparseModel> sparse_models() {
+  return {{{"DeepSeek-R1 layer, TP 8", 512, 7168, 256}, 8, {bf16, fp8_block}, true},
+          {{"Qwen3-235B layer, TP 4", 768, 4096, 128}, 8, {bf16, fp8_block}, true},
+          {{"Qwen3-30B-A3B layer", 1536, 2048, 128}, 8, {bf16, fp8_block, int4}},
+          {{"gpt-oss-20b layer", 5760, 2880, 32}, 4, {mxfp4_a16}, false, kGptOssSwiglu, DType::bf16}};
+}
 
 int64_t log_uniform(Dice& dice, int64_t least, int64_t most) {
   const double share = static_cast<double>(dice.between(0, 1000)) / 1000;
@@ -155,17 +168,9 @@ class Builder {
   void moe_uniform128() { moe_cases("moe-uniform128", 128, {bf16, fp8_row, fp8_block}); }
 
   void moe_layer() {
-    for (const Format format : formats({bf16, fp8_block})) {
-      if (!has_layers(format)) continue;
-      for (const Projection& layer : kLayers) {
-        const auto add_layer = [&](LayerRouting routing, const char* note) {
-          Case spec = layer_case(format, experts(layer), width(layer.k), width(layer.n / 2), std::move(routing));
-          add("moe-layer", text("{}, {} token{}{}", layer.label, spec.m, spec.m == 1 ? "" : "s", note), spec);
-        };
-        add_layer(routing_with_rows(recorded_rows(experts(layer)), kTopK), " (moe counts)");
-        for (const int64_t tokens : {1, 16, 128, options_.small ? 256 : 4096}) {
-          add_layer(random_routing(tokens, kTopK, experts(layer), 0), "");
-        }
+    for (const SparseModel& model : sparse_models()) {
+      for (const Format format : formats(model.formats)) {
+        if (has_layers(format)) layer_cases(model, format);
       }
     }
   }
@@ -222,6 +227,22 @@ class Builder {
   void moe_cases(const char* suite, int32_t rows_per_expert, const std::vector<Format>& own) {
     for (const Format format : formats(own)) {
       for (const Projection& shape : kMoe) add(suite, shape.label, grouped(format, shape, rows_per_expert));
+    }
+  }
+
+  void layer_cases(const SparseModel& model, Format format) {
+    const Projection& shape = model.gate_up;
+    const auto add_layer = [&](LayerRouting routing, const char* note) {
+      Case spec = layer_case(format, experts(shape), width(shape.k), width(shape.n / 2), std::move(routing));
+      spec.epilogue.swiglu = model.swiglu;
+      spec.bias_type = model.bias_type;
+      add("moe-layer", text("{}, {} token{}{}", shape.label, spec.m, spec.m == 1 ? "" : "s", note), spec);
+    };
+    if (model.has_recorded_counts) {
+      add_layer(routing_with_rows(recorded_rows(experts(shape)), model.top_k), " (moe counts)");
+    }
+    for (const int64_t tokens : {1, 4, 16, 64, 256, 1024, 4096}) {
+      if (!options_.small || tokens <= 64) add_layer(random_routing(tokens, model.top_k, experts(shape), 0), "");
     }
   }
 

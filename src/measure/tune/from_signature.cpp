@@ -45,7 +45,8 @@ class Words {
     return {.transposed = has(role + ".transposed"),
             .padding = size_or(role + ".padding", 0),
             .offset = int64_t{size_or(role + ".alignment", 0)} % 16 * 8 / bits_of(named<DType>(role)),
-            .column_major_scales = has(role + ".scales")};
+            .column_major_scales = has(role + ".scales"),
+            .tensor_scale_per_row = has(role + ".tensor-scale-per-row")};
   }
 
  private:
@@ -74,13 +75,18 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
   for (int32_t id = 0; mapped && id < global; ++id) routing.expert_map.push_back(id < experts ? id : -1);
   Case spec = layer_case(format, experts, k, n / 2, std::move(routing));
   spec.m = m;
+  spec.n = n;
+  spec.variant = {words.has("weights-on-input"), words.has("gate-up-order"), words.has("down-order"), {}};
+  if (words.has("down.group")) spec.variant.down_group_size = words.size_or("down.group", 0);
   return spec;
 }
 
 void set_types(const Words& words, Case& spec) {
   const auto x = words.named<DType>("x");
   const auto w = words.named<DType>("w");
-  if (x == DType::f16) spec.activation_type = x;
+  spec.quantizes_x = words.has("quantize-x");
+  spec.static_scales = words.has("static-scales");
+  if (x == DType::f16 || spec.quantizes_x) spec.activation_type = x;
   if (x == DType::e5m2) spec.x_fp8_type = x;
   if (w == DType::e5m2) spec.w_fp8_type = w;
   if (spec.format == Format::fp8_a16) spec.fp8_a16_encoding = words.named<Encoding>("w.encoding");
@@ -116,7 +122,9 @@ Case unrouted_case_of(const tuning::Signature& signature, const Popularity& popu
   if (words.has("batches")) spec.batches = parse_size("batches", words.at("batches"));
   spec.broadcast_x = words.has("x.broadcast");
   spec.broadcast_w = words.has("w.broadcast");
-  spec.epilogue = {words.named<Activation>("activation"), words.has("accumulate")};
+  if (words.has("activation")) spec.epilogue.activation = words.named<Activation>("activation");
+  if (words.has("swiglu-parameters")) spec.epilogue.swiglu = kGptOssSwiglu;
+  spec.epilogue.accumulate = words.has("accumulate");
   spec.options.backend = words.named<Backend>("backend");
   spec.options.fast_accumulation = words.has("fast-accumulation");
   spec.options.constant_weights = words.has("constant-weights");

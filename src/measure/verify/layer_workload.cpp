@@ -1,13 +1,13 @@
 #include "measure/verify/layer_workload.hpp"
 
 #include <cmath>
+#include <numeric>
 
 #include "backends/steps/unfused_moe.hpp"
 #include "measure/cases/dice.hpp"
 #include "measure/verify/lineup.hpp"
 #include "measure/verify/per_expert.hpp"
 #include "measure/verify/reference.hpp"
-#include "quantize/any_device.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -38,6 +38,7 @@ View upload_weights(Memory& memory, const LayerRouting& routing, const std::vect
 
 struct Slots {
   std::vector<kernels::RowRun> runs;
+  std::vector<kernels::Slot> slots;
   std::vector<int32_t> tokens;
   std::vector<WeightedSlot> choices;
 };
@@ -45,10 +46,15 @@ struct Slots {
 Slots sort_into_slots(const Case& spec, const std::vector<float>& weights) {
   const int32_t top_k = spec.routing.top_k;
   const std::vector<int32_t> experts = local_experts(spec);
-  Slots slots{{}, std::vector<int32_t>(total_rows(spec)), std::vector<WeightedSlot>(experts.size(), {-1, 0, 0})};
+  Slots slots{{},
+              std::vector<kernels::Slot>(total_rows(spec)),
+              std::vector<int32_t>(total_rows(spec)),
+              std::vector<WeightedSlot>(experts.size(), {-1, 0, 0})};
+  const bool on_input = spec.variant.weights_on_input;
+  const auto output_weight = [&](int64_t pair) { return on_input ? 1 : weights[pair]; };
   std::vector<int32_t> next_slot(spec.experts);
   for (const auto [expert, first_row, rows] : segments_of(spec)) {
-    slots.runs.push_back({0, expert, 0, first_row, first_row, rows});
+    slots.runs.push_back({0, expert, expert, first_row, first_row, rows});
     next_slot[expert] = first_row;
   }
   for (int64_t pair = 0; pair < std::ssize(experts); ++pair) {
@@ -57,30 +63,30 @@ Slots sort_into_slots(const Case& spec, const std::vector<float>& weights) {
     // Two picks of one expert err alike, so their spreads add linearly rather than in squares.
     float expert_weight = 0;
     for (int64_t other = token * top_k; other < (token + 1) * top_k; ++other) {
-      if (experts[other] == experts[pair]) expert_weight += weights[other];
+      if (experts[other] == experts[pair]) expert_weight += output_weight(other);
     }
     const int32_t slot = next_slot[experts[pair]]++;
     slots.tokens[slot] = static_cast<int32_t>(token);
-    slots.choices[pair] = {slot, weights[pair], weights[pair] * expert_weight};
+    slots.slots[slot] = {slots.tokens[slot], experts[pair], on_input ? weights[pair] : 1};
+    slots.choices[pair] = {slot, output_weight(pair), output_weight(pair) * expert_weight};
   }
   return slots;
 }
 
-Tensor encoded_like(const Tensor& plain, Encoding encoding) {
-  return lay_out({.encoding = encoding}, {1, plain.rows, plain.cols});
+Case down_case(Case spec) {
+  spec.group_size = spec.variant.down_group_size.value_or(spec.group_size);
+  return spec;
 }
 
-/// SwiGLU's result in the reference, before any quantizing.
-Tensor activated_of(const Case& spec, Encoding encoding) {
-  const DType type = encoding == Encoding::fp8_group ? DType::f32 : x_storage(spec).type;
-  return lay_out({.type = type}, {1, total_rows(spec), spec.n / 2});
-}
-
-Tensor encoded(Memory& memory, const Tensor& plain, Encoding encoding) {
-  if (encoding == Encoding::plain) return plain;
-  const Operand quantized(memory, encoded_like(plain, encoding));
-  quantized.quantize_from(plain);
-  return quantized.tensor();
+/// Another permutation of the columns for each expert.
+const int32_t* upload_orders(Memory& memory, const Case& spec, int64_t cols) {
+  Dice dice(spec.seed + cols);
+  std::vector<int32_t> orders(spec.experts * cols);
+  for (auto order = orders.begin(); order != orders.end(); order += cols) {
+    std::iota(order, order + cols, 0);
+    for (int64_t col = 1; col < cols; ++col) std::swap(order[col], order[dice.between(0, col)]);
+  }
+  return memory.upload(orders);
 }
 
 }  // namespace
@@ -90,7 +96,7 @@ LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies
       memory_(memory),
       x_(memory, lay_out(x_storage(spec), {1, spec.m, spec.k}, spec.x), spec.x),
       gate_up_(memory, spec, {spec.experts, spec.n, spec.k}, weight_copies),
-      down_(memory, spec, {spec.experts, spec.k, spec.n / 2}, weight_copies),
+      down_(memory, down_case(spec), {spec.experts, spec.k, out_cols(spec)}, weight_copies),
       out_(memory, out_storage(spec), {1, spec.m, spec.k}, spec.out),
       topk_weights_(draw_topk_weights(spec)) {
   MoeProblem problem;
@@ -104,6 +110,17 @@ LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies
   problem.global_experts = static_cast<int32_t>(spec.routing.expert_map.size());
   problem.quantize_activations = spec.format != Format::fp8_a16;
   problem.options = spec.options;
+  problem.activation = spec.epilogue.activation;
+  problem.swiglu = spec.epilogue.swiglu;
+  if (spec.bias_type) {
+    const auto bias = [&](int64_t cols) { return lay_out({.type = *spec.bias_type}, {spec.experts, 1, cols}); };
+    problem.gate_up_bias = gate_up_bias_.emplace(memory, bias(spec.n)).tensor().values;
+    problem.down_bias = down_bias_.emplace(memory, bias(spec.k)).tensor().values;
+  }
+  problem.weights_on_input = spec.variant.weights_on_input;
+  if (spec.static_scales) problem.activation_amax = memory.upload(std::vector{3.0F, 5.0F});  // some values saturate
+  if (spec.variant.gate_up_order) problem.gate_up_order = upload_orders(memory, spec, spec.k);
+  if (spec.variant.down_order) problem.down_order = upload_orders(memory, spec, out_cols(spec));
   for (int copy = 0; copy < weight_copies; ++copy) {
     problem.w_gate_up = gate_up_.copy(copy);
     problem.w_down = down_.copy(copy);
@@ -122,24 +139,34 @@ Lineup LayerWorkload::per_expert_baseline(Backend backend) const {
 std::vector<KernelSpec> LayerWorkload::kernels() const {
   std::vector<KernelSpec> specs = gate_up_.kernels();
   std::ranges::move(down_.kernels(), std::back_inserter(specs));
-  const Encoding encoding = activation_encoding(problem());
-  if (encoding == Encoding::plain) return specs;
-  for (const Tensor& plain : {x_.tensor(), activated_of(spec_, encoding)}) {
-    std::ranges::move(quantizing::quantize_kernels(plain, encoded_like(plain, encoding)), std::back_inserter(specs));
-  }
+  std::ranges::move(kernels_to_quantize(unquantized_input(), quantization(0)), std::back_inserter(specs));
+  std::ranges::move(kernels_to_quantize(unquantized_intermediate(), quantization(1)), std::back_inserter(specs));
   return specs;
+}
+
+InputQuantization LayerWorkload::quantization(int product) const {
+  return {activation_encoding(problem()), spec_.static_scales ? problem().activation_amax + product : nullptr};
+}
+
+/// x itself, or a description of its rows for each slot.
+Tensor LayerWorkload::unquantized_input() const {
+  return varies_x_by_expert(problem()) ? lay_out(x_storage(spec_), {1, total_rows(spec_), spec_.k}) : x_.tensor();
+}
+
+/// A description.
+Tensor LayerWorkload::unquantized_intermediate() const {
+  const bool stays_f32 = activation_encoding(problem()) == Encoding::fp8_group && !spec_.variant.down_order;
+  return lay_out({.type = stays_f32 ? DType::f32 : x_storage(spec_).type}, {1, total_rows(spec_), out_cols(spec_)});
 }
 
 void LayerWorkload::prepare() {
   const auto unit_sums = [](int64_t depth) { return 1 / std::sqrt(static_cast<float>(depth)); };
-  x_.fill({Data::normal, 3 * spec_.seed});
-  if (spec_.nan_row) {
-    std::vector<uint8_t> marked(spec_.m);
-    marked.at(*spec_.nan_row) = 1;
-    x_.poison_rows(marked);
-  }
+  x_.fill({Data::normal, 3 * spec_.seed, spec_.variant.weights_on_input ? 8.0F : 1.0F});
+  if (spec_.nan_row) x_.poison_row(*spec_.nan_row);
   gate_up_.fill({spec_.data, 3 * spec_.seed + 1, unit_sums(spec_.k)});
-  down_.fill({spec_.data, 3 * spec_.seed + 2, unit_sums(spec_.n / 2)});
+  down_.fill({spec_.data, 3 * spec_.seed + 2, unit_sums(out_cols(spec_))});
+  if (gate_up_bias_) gate_up_bias_->fill({Data::normal, ~spec_.seed});
+  if (down_bias_) down_bias_->fill({Data::normal, ~spec_.seed - 1});
   expected_ = take_expected(memory_, element_count(out_.tensor()));
   out_.poison();
   if (spec_.m > 0) compute_reference();
@@ -150,7 +177,7 @@ void LayerWorkload::compute_reference() const {
   const Slots slots = sort_into_slots(spec_, topk_weights_);
   const int64_t count = std::ssize(slots.tokens);
   const int64_t hidden = spec_.k;
-  const int64_t intermediate = spec_.n / 2;
+  const int64_t intermediate = out_cols(spec_);
   const DType type = x_storage(spec_).type;
   const Encoding encoding = activation_encoding(problem());
   const auto bound_at = [&](int64_t depth) {
@@ -158,14 +185,27 @@ void LayerWorkload::compute_reference() const {
   };
   Memory scratch(device);
 
+  const kernels::Slot* slot_list = scratch.upload(slots.slots);
+  const bool has_own_rows = varies_x_by_expert(problem());
+  const Tensor input = has_own_rows ? Operand(scratch, unquantized_input()).tensor() : x_.tensor();
+  if (has_own_rows) {
+    for_each(device, count * hidden,
+             kernels::ReferenceInput{x_.tensor().values, slot_list, problem().gate_up_order, input});
+  }
   const Expected gate_up = take_expected(scratch, count * spec_.n);
-  const Tensor x = encoded(scratch, x_.tensor(), encoding);
-  reference_product(device, {x, gate_up_.canonical(), {}, scratch.upload(slots.tokens), gate_up}, slots.runs);
+  reference_product(device,
+                    {quantized_like_the_call(scratch, input, quantization(0)), gate_up_.canonical(),
+                     problem().gate_up_bias, has_own_rows ? nullptr : scratch.upload(slots.tokens), gate_up},
+                    slots.runs);
 
-  const Tensor activated = Operand(scratch, activated_of(spec_, encoding)).tensor();
+  const Tensor activated = Operand(scratch, unquantized_intermediate()).tensor();
   auto* spreads = scratch.take<float>(count * intermediate);
-  for_each(device, count * intermediate, kernels::ReferenceSwiglu{gate_up, bound_at(hidden), activated, spreads});
-  const Tensor rounded = count == 0 ? activated : encoded(scratch, activated, encoding);
+  const kernels::ReferenceActivation activation = {
+      spec_.epilogue.activation, spec_.epilogue.swiglu, kernels::ReferenceIntermediate::kFactorError, gate_up,
+      bound_at(hidden),          intermediate};
+  for_each(device, count * intermediate,
+           kernels::ReferenceIntermediate{activation, slot_list, problem().down_order, activated.values, spreads});
+  const Tensor rounded = quantized_like_the_call(scratch, activated, quantization(1));
   const Bound flips =
       flip_bound(activated.values.type) + (encoding == Encoding::plain ? Bound{} : flip_bound(DType::e4m3));
   for_each(device, count * intermediate, kernels::WidenByRounding{rounded, flips, spreads});
@@ -175,7 +215,7 @@ void LayerWorkload::compute_reference() const {
   const Expected inherited{down.values, scratch.take<float>(count * hidden)};
   const Tensor spread_matrix = matrix(spreads, DType::f32, count, intermediate);
   reference_product(device, {spread_matrix, down_.canonical(), {}, nullptr, inherited}, slots.runs);
-  reference_product(device, {rounded, down_.canonical(), {}, nullptr, down}, slots.runs);
+  reference_product(device, {rounded, down_.canonical(), problem().down_bias, nullptr, down}, slots.runs);
 
   for_each(device, spec_.m * hidden,
            kernels::ReferenceCombine{down, inherited.radii, bound_at(intermediate) + flip_bound(type), type,

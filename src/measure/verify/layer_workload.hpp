@@ -18,6 +18,10 @@ class LayerWorkload final : public Workload {
   [[nodiscard]] const MoeProblem& problem() const { return problems_.front(); }
 
  private:
+  /// Of the first product's input, or the second's.
+  [[nodiscard]] InputQuantization quantization(int product) const;
+  [[nodiscard]] Tensor unquantized_input() const;
+  [[nodiscard]] Tensor unquantized_intermediate() const;
   void compute_reference() const;
 
   const Case& spec_;
@@ -25,6 +29,8 @@ class LayerWorkload final : public Workload {
   Operand x_;
   Weights gate_up_;
   Weights down_;
+  std::optional<Operand> gate_up_bias_;
+  std::optional<Operand> down_bias_;
   GuardedOutput out_;
   std::vector<float> topk_weights_;
   std::vector<MoeProblem> problems_;

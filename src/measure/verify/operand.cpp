@@ -53,6 +53,23 @@ uint8_t byte_of_ones(DType type) {
   fail(ErrorCode::internal, "{} codes take more than a byte", name(type));
 }
 
+QuantizeOptions options_with(const float* amax) {
+  QuantizeOptions options;
+  options.amax = amax;
+  return options;
+}
+
+Tensor target_for(const Tensor& plain, const InputQuantization& how) {
+  const bool has_one_scale = how.amax != nullptr && how.encoding == Encoding::fp8_row;
+  return lay_out({.encoding = has_one_scale ? Encoding::fp8_tensor : how.encoding}, extents_of(plain));
+}
+
+/// With only the first of each batch's tensor scales, which is what the quantizer writes.
+Tensor with_one_tensor_scale(Tensor tensor) {
+  tensor.tensor_scale_per_row = false;
+  return tensor;
+}
+
 bool is_packed(const Case& spec) { return spec.packed && traits(w_storage(spec).encoding).packs; }
 
 }  // namespace
@@ -68,6 +85,8 @@ Tensor lay_out(const Storage& storage, Extents extents, const Layout& layout) {
     tensor.values.batch_stride = extents.rows * tensor.values.row_stride;
   }
   if (layout.column_major_scales) make_column_major(tensor.scales, scale_extents(tensor), 0);
+  tensor.tensor_scale_per_row = layout.tensor_scale_per_row;
+  if (layout.tensor_scale_per_row) tensor.tensor_scale.batch_stride = extents.rows;
   return tensor;
 }
 
@@ -112,12 +131,14 @@ void Operand::fill(const Contents& contents) const {
   generate(device_, source, contents);
   quantize_from(source);
   if (contents.data == Data::every_scale) cycle_scale_codes();
+  if (tensor_.tensor_scale_per_row) spread_tensor_scales();
 }
 
-void Operand::quantize_from(const Tensor& source) const {
+void Operand::quantize_from(const Tensor& source, const float* amax) const {
   Memory temporary(device_);
-  const std::size_t bytes = quantize_workspace_bytes(device_, source, tensor_);
-  quantize(device_, source, tensor_, {}, {nullptr, temporary.take(bytes), bytes});
+  const Tensor target = with_one_tensor_scale(tensor_);
+  const std::size_t bytes = quantize_workspace_bytes(device_, source, target, options_with(amax));
+  quantize(device_, source, target, options_with(amax), {nullptr, temporary.take(bytes), bytes});
   synchronize(device_);
 }
 
@@ -143,11 +164,28 @@ void Operand::cycle_scale_codes() const {
   copy_and_wait(device_, tensor_.scales.data, codes.data(), codes.size());
 }
 
-void Operand::poison_rows(const std::vector<uint8_t>& marked) const {
+void Operand::spread_tensor_scales() const {
+  constexpr int kSteps = 7;  // a prime, so that no tile or half of a weight repeats another's scales
+  std::vector<float> scales(tensor_.batches * tensor_.rows);
+  copy_and_wait(device_, scales.data(), tensor_.tensor_scale.data, scales.size() * sizeof(float));
+  for (int64_t i = 0; i < std::ssize(scales); ++i) {
+    const int64_t row = i % tensor_.rows;
+    scales[i] = scales[i - row] * (1 - static_cast<float>(row % kSteps) / (kSteps + 2));
+  }
+  copy_and_wait(device_, tensor_.tensor_scale.data, scales.data(), scales.size() * sizeof(float));
+}
+
+void Operand::overwrite_rows(const std::vector<uint8_t>& marked, bool zeros) const {
   if (std::ranges::count(marked, 0) == std::ssize(marked)) return;
   Memory temporary(device_);
-  for_each(device_, element_count(tensor_), kernels::PoisonRows{tensor_, temporary.upload(marked)});
+  for_each(device_, element_count(tensor_), kernels::PoisonRows{tensor_, temporary.upload(marked), zeros});
   synchronize(device_);
+}
+
+void Operand::poison_row(int64_t row) const {
+  std::vector<uint8_t> marked(tensor_.batches * tensor_.rows);
+  marked.at(row) = 1;
+  poison_rows(marked);
 }
 
 void Operand::replicate() const {
@@ -163,6 +201,18 @@ void Operand::replicate() const {
 std::vector<KernelSpec> Operand::kernels() const {
   if (tensor_.encoding == Encoding::plain || is_empty(tensor_)) return {};
   return quantizing::quantize_kernels(source_for(tensor_), tensor_);
+}
+
+Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQuantization& how) {
+  if (how.encoding == Encoding::plain) return plain;
+  const Operand quantized(memory, target_for(plain, how));
+  quantized.quantize_from(plain, how.amax);
+  return quantized.tensor();
+}
+
+std::vector<KernelSpec> kernels_to_quantize(const Tensor& plain, const InputQuantization& how) {
+  if (how.encoding == Encoding::plain) return {};
+  return quantizing::quantize_kernels(plain, target_for(plain, how), options_with(how.amax));
 }
 
 Weights::Weights(Memory& memory, const Case& spec, Extents extents, int copies)

@@ -35,9 +35,11 @@ class Operand {
   /// Fills the first copy on the device, through the library's quantizer, and leaves NaN in its padding.
   void fill(const Contents& contents) const;
   /// Fills the first copy by quantizing `source`.
-  void quantize_from(const Tensor& source) const;
+  void quantize_from(const Tensor& source, const float* amax = nullptr) const;
   /// `marked` has a flag for each row of each batch.
-  void poison_rows(const std::vector<uint8_t>& marked) const;
+  void poison_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, false); }
+  void clear_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, true); }
+  void poison_row(int64_t row) const;
   /// Makes every copy equal to the first, bit for bit.
   void replicate() const;
 
@@ -52,7 +54,9 @@ class Operand {
     std::size_t stride;
   };
 
+  void overwrite_rows(const std::vector<uint8_t>& marked, bool zeros) const;
   void fill_with_ones() const;
+  void spread_tensor_scales() const;
   void cycle_scale_codes() const;
 
   Device device_;
@@ -60,6 +64,11 @@ class Operand {
   int copies_;
   std::vector<Part> parts_;  ///< in the order of for_each_part()
 };
+
+/// What a call that quantizes `plain` as `how` says must multiply, made by a call of the quantizer.
+Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQuantization& how);
+/// What that loads.
+std::vector<KernelSpec> kernels_to_quantize(const Tensor& plain, const InputQuantization& how);
 
 /// The weight of a case as the reference reads it, and the copies that candidates get, packed if the case says so.
 class Weights {

@@ -18,6 +18,18 @@ int64_t stack_size(const Case& spec) { return spec.grouping == Grouping::none ? 
 Extents w_extents(const Case& spec) { return {spec.broadcast_w ? 1 : stack_size(spec), spec.n, spec.k}; }
 Contents w_contents(const Case& spec) { return {spec.data, 3 * spec.seed + 1}; }
 
+/// An activation bends only near zero, so its sums are made about 1.
+float x_deviation(const Case& spec) {
+  return spec.epilogue.activation == Activation::none ? 1 : 1 / std::sqrt(static_cast<float>(spec.k + 1));
+}
+
+/// Different for each batch, and small enough for some values to saturate.
+std::vector<float> static_amaxes(const Case& spec, int64_t batches) {
+  std::vector<float> amaxes(spec.static_scales ? batches : 0);
+  for (int batch = 0; float& amax : amaxes) amax = x_deviation(spec) * static_cast<float>(3 + batch++ % 4);
+  return amaxes;
+}
+
 /// All that decides a weight's bytes.
 auto w_identity(const Case& spec) {
   const auto [encoding, type, fp8_type, group_size, asymmetric] = w_storage(spec);
@@ -41,15 +53,17 @@ ProductWorkload::ProductWorkload(const Case& spec, Memory& memory, int weight_co
     : spec_(spec),
       memory_(memory),
       x_(memory, lay_out(x_storage(spec), {spec.broadcast_x ? 1 : out_batches(spec), spec.m, spec.k}, spec.x), spec.x),
+      multiplied_x_(x_.tensor()),
       fills_w_(filled == nullptr),
       w_(fills_w_ ? Weights(memory, spec, w_extents(spec), weight_copies) : *filled),
       out_(memory, out_storage(spec), {out_batches(spec), spec.m, out_cols(spec)}, spec.out) {
   if (spec.epilogue.accumulate) addend_.emplace(memory, lay_out(out_storage(spec), extents_of(out_.tensor())));
   if (spec.bias_type) bias_.emplace(memory, lay_out({.type = *spec.bias_type}, {stack_size(spec), 1, spec.n}));
   const Groups groups{spec.grouping, memory.upload(spec.index)};
+  const InputQuantization quantize_x{x_quantization(spec), memory.upload(static_amaxes(spec, x_.tensor().batches))};
   for (int copy = 0; copy < weight_copies; ++copy) {
     problems_.push_back({memory.device(), x_.tensor(), w_.copy(copy), out_.tensor(),
-                         bias_ ? bias_->tensor().values : View{}, groups, spec.options, spec.epilogue});
+                         bias_ ? bias_->tensor().values : View{}, groups, spec.options, spec.epilogue, quantize_x});
   }
 }
 
@@ -64,11 +78,12 @@ Lineup ProductWorkload::per_expert_baseline(Backend backend) const {
 std::vector<KernelSpec> ProductWorkload::kernels() const {
   std::vector<KernelSpec> specs = x_.kernels();
   std::ranges::move(w_.kernels(), std::back_inserter(specs));
+  std::ranges::move(kernels_to_quantize(x_.tensor(), problem().quantize_x), std::back_inserter(specs));
   return specs;
 }
 
 kernels::ReferenceOperands ProductWorkload::reference_operands() const {
-  return {x_.tensor(), w_.canonical(), problem().bias, nullptr, expected_};
+  return {multiplied_x_, w_.canonical(), problem().bias, nullptr, expected_};
 }
 
 std::vector<RowRun> ProductWorkload::row_runs() const {
@@ -84,7 +99,8 @@ std::vector<RowRun> ProductWorkload::row_runs() const {
 }
 
 /// Notes which rows a grouped call must write, and puts NaN in the rows of x that it must not use.
-void ProductWorkload::mark_rows() {
+/// If the call is to quantize x, the reference takes those rows as zeros.
+void ProductWorkload::complete_x() {
   std::vector<uint8_t> poisoned(problem().x.batches * spec_.m);
   if (spec_.grouping != Grouping::none) {
     std::vector<RowState> states(poisoned.size(), RowState::untouched);
@@ -96,21 +112,23 @@ void ProductWorkload::mark_rows() {
     std::ranges::transform(states, poisoned.begin(), [](RowState state) { return state == RowState::untouched; });
     row_states_ = memory_.upload(states);
   }
-  if (spec_.nan_row) poisoned.at(*spec_.nan_row) = 1;
+  if (spec_.nan_row) x_.poison_row(*spec_.nan_row);
+  if (quantizes_x(problem())) {
+    x_.clear_rows(poisoned);
+    multiplied_x_ = quantized_like_the_call(memory_, x_.tensor(), problem().quantize_x);
+  }
   x_.poison_rows(poisoned);
 }
 
 void ProductWorkload::prepare() {
   const bool is_about_w = spec_.data == Data::single_one || spec_.data == Data::every_scale;
-  // An activation bends only near zero, so its sums are made about 1.
-  const float natural_size = std::sqrt(static_cast<float>(spec_.k + 1));
-  const float sum_size = spec_.epilogue.activation == Activation::none ? natural_size : 1;
-  x_.fill({is_about_w ? Data::normal : spec_.data, 3 * spec_.seed, sum_size / natural_size});
+  const float sum_size = x_deviation(spec_) * std::sqrt(static_cast<float>(spec_.k + 1));
+  x_.fill({is_about_w ? Data::normal : spec_.data, 3 * spec_.seed, x_deviation(spec_)});
   if (fills_w_) w_.fill(w_contents(spec_));
   // As large as the sums, so that a wrong one cannot hide within the bound.
   if (bias_) bias_->fill({Data::normal, 3 * spec_.seed + 2, sum_size});
   if (addend_) addend_->fill({Data::normal, ~spec_.seed, sum_size});
-  mark_rows();
+  complete_x();
   expected_ = take_expected(memory_, out_batches(spec_) * spec_.m * spec_.n);
   if (has_epilogue(problem())) finished_ = take_expected(memory_, element_count(out_.tensor()));
   out_.poison();
@@ -131,9 +149,15 @@ Verdict ProductWorkload::verify_after(int calls) {
     const bool exact = spec_.data == Data::ones;
     return out_.verify(expected_, row_states_, exact ? Bound{} : sums, exact ? Bound{} : rounding);
   }
-  for_each(memory_.device(), element_count(out_.tensor()),
-           kernels::ReferenceEpilogue{expected_, sums, spec_.epilogue.activation, out_cols(spec_),
-                                      addend_ ? addend_->tensor().values : View{}, rounding, calls, finished_});
+  const kernels::ReferenceActivation activated = {spec_.epilogue.activation,
+                                                  spec_.epilogue.swiglu,
+                                                  kernels::ReferenceEpilogue::kFactorError,
+                                                  expected_,
+                                                  sums,
+                                                  out_cols(spec_)};
+  for_each(
+      memory_.device(), element_count(out_.tensor()),
+      kernels::ReferenceEpilogue{activated, addend_ ? addend_->tensor().values : View{}, rounding, calls, finished_});
   Verdict verdict = out_.verify(finished_, row_states_, {.radial = 1}, rounding);
   place_addend();
   return verdict;

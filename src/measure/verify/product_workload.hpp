@@ -38,12 +38,13 @@ class ProductWorkload final : public Workload {
   [[nodiscard]] std::vector<kernels::RowRun> row_runs() const;
 
  private:
-  void mark_rows();
+  void complete_x();
   void place_addend() const;
 
   const Case& spec_;
   Memory& memory_;
   Operand x_;
+  Tensor multiplied_x_;  ///< as the reference reads it
   bool fills_w_;
   Weights w_;
   std::optional<Operand> bias_;

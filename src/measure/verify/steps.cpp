@@ -24,7 +24,8 @@ KernelSpec kernel_of(const kernels::CompareQuantized&) { return {kSteps, "TallyE
 KernelSpec kernel_of(const kernels::ReferenceEpilogue&) { return {kEpilogueSteps, "ForEach<ReferenceEpilogue>"}; }
 KernelSpec kernel_of(const kernels::PlaceAddend&) { return {kEpilogueSteps, "ForEach<PlaceAddend>"}; }
 KernelSpec kernel_of(const kernels::CompareGroupScales&) { return {kEpilogueSteps, "TallyEach<CompareGroupScales>"}; }
-KernelSpec kernel_of(const kernels::ReferenceSwiglu&) { return {kLayerSteps, "ForEach<ReferenceSwiglu>"}; }
+KernelSpec kernel_of(const kernels::ReferenceInput&) { return {kLayerSteps, "ForEach<ReferenceInput>"}; }
+KernelSpec kernel_of(const kernels::ReferenceIntermediate&) { return {kLayerSteps, "ForEach<ReferenceIntermediate>"}; }
 KernelSpec kernel_of(const kernels::WidenByRounding&) { return {kLayerSteps, "ForEach<WidenByRounding>"}; }
 KernelSpec kernel_of(const kernels::ReferenceCombine&) { return {kLayerSteps, "ForEach<ReferenceCombine>"}; }
 
@@ -36,7 +37,7 @@ std::vector<KernelSpec> measuring_kernels() {
   using namespace kernels;
   std::vector<KernelSpec> specs =
       kernels_of<Generate, PoisonRows, Compare, FindStrays, CompareQuantized, ReferenceEpilogue, PlaceAddend,
-                 CompareGroupScales, ReferenceSwiglu, WidenByRounding, ReferenceCombine>();
+                 CompareGroupScales, ReferenceInput, ReferenceIntermediate, WidenByRounding, ReferenceCombine>();
   specs.insert(specs.begin(), {reference_kernel(), read_kernel(), idle_kernel()});
   return specs;
 }

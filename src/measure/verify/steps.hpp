@@ -20,7 +20,8 @@ KernelSpec kernel_of(const kernels::CompareQuantized&);
 KernelSpec kernel_of(const kernels::ReferenceEpilogue&);
 KernelSpec kernel_of(const kernels::PlaceAddend&);
 KernelSpec kernel_of(const kernels::CompareGroupScales&);
-KernelSpec kernel_of(const kernels::ReferenceSwiglu&);
+KernelSpec kernel_of(const kernels::ReferenceInput&);
+KernelSpec kernel_of(const kernels::ReferenceIntermediate&);
 KernelSpec kernel_of(const kernels::WidenByRounding&);
 KernelSpec kernel_of(const kernels::ReferenceCombine&);
 

@@ -1,0 +1,37 @@
+// Quantizing a product's input into the workspace.
+#pragma once
+
+#include <vector>
+
+#include "core/arena.hpp"
+#include "runtime/kernel.hpp"
+
+namespace matmill {
+
+/// Of block scales, as a back end reads them without a copy.
+enum class ScaleOrder { row_major, column_major };
+
+class QuantizeStep {
+ public:
+  /// With the encoding that `source` has already, there is nothing to do.
+  QuantizeStep(Device device, const Tensor& source, const InputQuantization& how, Arena& arena,
+               ScaleOrder order = ScaleOrder::row_major);
+
+  /// What the product multiplies.
+  [[nodiscard]] Tensor result() const;
+
+  void launch(void* stream) const;
+  [[nodiscard]] std::vector<KernelSpec> kernels() const;
+
+ private:
+  [[nodiscard]] bool has_work() const { return source_.encoding != target_.encoding; }
+
+  Device device_;
+  InputQuantization how_;
+  Tensor source_;
+  Tensor target_;
+  void* scratch_ = nullptr;
+  std::size_t scratch_bytes_ = 0;
+};
+
+}  // namespace matmill

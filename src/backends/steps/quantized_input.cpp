@@ -1,0 +1,38 @@
+#include "backends/steps/quantized_input.hpp"
+
+#include "core/problem.hpp"
+
+namespace matmill::quantized_input {
+namespace {
+
+struct Steps {
+  QuantizeStep quantize;
+  Problem product;
+
+  /// Batches that share a weight can be multiplied as further rows only if their scales are row-major.
+  Steps(const Problem& problem, Arena& arena, ScaleOrder order)
+      : quantize(problem.device, problem.x, problem.quantize_x, arena,
+                 problem.x.batches > problem.w.batches ? ScaleOrder::row_major : order),
+        product(problem) {
+    product.x = quantize.result();
+    product.quantize_x = {};
+  }
+
+  void before(void* stream) const { quantize.launch(stream); }
+  void after(void* /*stream*/) const {}
+  [[nodiscard]] std::vector<KernelSpec> kernels() const { return quantize.kernels(); }
+};
+
+}  // namespace
+
+Offer offer(const Problem& problem, ScaleOrder order, const OfferProduct& offer_product) {
+  const auto lay_out = [order](const Problem& call, Arena& arena) { return Steps(call, arena, order); };
+  return wrap(problem, lay_out, "x quantized first", offer_product);
+}
+
+Problem product_of(const Problem& problem) {
+  Arena arena;
+  return quantizes_x(problem) ? Steps(problem, arena, ScaleOrder::row_major).product : problem;
+}
+
+}  // namespace matmill::quantized_input
