@@ -108,6 +108,51 @@ TEST_F(CAbi, ACallReplacesEveryPointer) {
   EXPECT_THAT(out, Each(0));
 }
 
+TEST_F(CAbi, ACallOverItsInputIsRefusedEvenAfterOneThatWasNot) {
+  matmill_call call = {};
+  call.x.values = x.data();
+  call.w.values = w.data();
+  call.out = out.data();
+  ASSERT_OK(matmill_matmul_at(&problem, &call));
+  call.x.values = out.data();
+  EXPECT_EQ(matmill_matmul_at(&problem, &call), MATMILL_INVALID_ARGUMENT);
+  EXPECT_THAT(matmill_last_error(), HasSubstr("overlap the values of x"));
+  EXPECT_THAT(out, ElementsAre(21, 2100, 43, 4300));
+}
+
+TEST_F(CAbi, ALayersCallReplacesEveryPointer) {
+  std::array<uint16_t, 2> token = {0x3C00, 0x4000};  // 1 and 2 in f16
+  std::array<uint16_t, 4> identity = {0x3C00, 0, 0, 0x3C00};
+  std::array<float, 4> biases = {1, 3, 100, 200};
+  std::array<int32_t, 2> swapped = {1, 0};
+  std::array<int32_t, 2> kept = {0, 1};
+  int32_t id = 1;
+  float weight = 0.5F;
+  matmill_moe_problem layer = {};
+  layer.device = MATMILL_CPU;
+  layer.top_k = 1;
+  ASSERT_OK(matmill_matrix(nullptr, MATMILL_F16, 1, 2, &layer.x));
+  ASSERT_OK(matmill_matrix(nullptr, MATMILL_F16, 2, 2, &layer.w_gate_up));
+  layer.w_down = layer.w_gate_up;
+  layer.out = matrix_of(nullptr, 1, 2);
+  layer.topk_ids.type = MATMILL_I32;
+  layer.global_experts = 2;
+  layer.activation = MATMILL_ACTIVATION_RELU2;
+  layer.gate_up_bias.col_stride = layer.down_bias.col_stride = 1;
+  matmill_moe_call call = {};
+  call.w_gate_up.values = call.w_down.values = identity.data();
+  call.x = token.data();
+  call.out = out.data();
+  call.topk_ids = &id;
+  call.topk_weights = &weight;
+  call.expert_map = call.gate_up_order = swapped.data();
+  call.down_order = kept.data();
+  call.gate_up_bias = &biases[0];
+  call.down_bias = &biases[2];
+  ASSERT_OK(matmill_moe_at(&layer, &call));
+  EXPECT_THAT(out, ElementsAre(0.5 * (3 * 3 + 100), 0.5 * (4 * 4 + 200), 0, 0));
+}
+
 TEST_F(CAbi, FailuresAreStatusesWithAMessageForEachThread) {
   EXPECT_EQ(matmill_matmul(nullptr, nullptr), MATMILL_INVALID_ARGUMENT);
   EXPECT_EQ(matmill_workspace_bytes(&problem, nullptr), MATMILL_INVALID_ARGUMENT);

@@ -9,6 +9,7 @@
 #include <matmill/matmill.hpp>
 #include <matmill/quantize.hpp>
 #include <sstream>
+#include <utility>
 
 #include "checkpoint/write/safetensors_writer.hpp"
 #include "core/file.hpp"
@@ -71,6 +72,14 @@ TEST_F(Manual, AProductItsExplanationAndAnEpilogue) {
   problem.out = matmill::place(matmill::describe({.encoding = matmill::Encoding::fp8_group}, 1, m, n / 2), memory);
   matmul(problem, workspace.context(workspace_bytes(problem)));
   EXPECT_THAT(decoded(problem.out), Each(testing::FloatEq(81 * k * k)));
+
+  const matmill::Tensor plain_w =
+      std::exchange(problem.w, describe_quantized({matmill::Encoding::fp8_block}, problem.w));
+  problem.w = place(problem.w, allocate(storage_bytes(problem.w)));
+  quantize(device, plain_w, problem.w);
+  problem.quantize_x.encoding = matmill::Encoding::fp8_group;  // for an fp8_block w
+  matmul(problem, workspace.context(workspace_bytes(problem)));
+  EXPECT_THAT(decoded(problem.out), Each(testing::FloatNear(81 * k * k, 1)));
 }
 
 TEST_F(Manual, QuantizingAndPacking) {

@@ -47,6 +47,14 @@ TEST(Activations, TakeTheLargestValuesAndKeepNan) {
   }
 }
 
+TEST(Activations, KeepNanThroughAClampOrAZero) {
+  const kernels::Activator clamped(Activation::swiglu, {1.702F, 7, 1});
+  EXPECT_TRUE(std::isnan(clamped(NAN, 1)));
+  EXPECT_TRUE(std::isnan(clamped(1, NAN)));
+  EXPECT_NEAR(clamped(INFINITY, -INFINITY), 7 * -6, 1e-3);
+  EXPECT_TRUE(std::isnan(kernels::Activator(Activation::relu2, {})(NAN, 1)));
+}
+
 TEST(Epilogue, AddsTheBiasThenActivatesThenAccumulates) {
   std::array<float, 1> x = {2};
   std::array<float, 4> w = {0.25F, -1, 3, 5};
@@ -182,7 +190,8 @@ TEST(Epilogue, RefusesWhatMakesNoSense) {
   EXPECT_THAT(refusal(plain, [](Problem& p) { p.epilogue.activation = Activation::swiglu; }),
               HasSubstr("here [5, 200]"));
   EXPECT_THAT(refusal(ending(Activation::swiglu, false, false, 7), [](Problem&) {}), HasSubstr("w has 7 rows"));
-  EXPECT_THAT(refusal(plain, [](Problem& p) { p.epilogue.activation = Activation{4}; }), HasSubstr("activation is 4"));
+  EXPECT_THAT(refusal(plain, [](Problem& p) { p.epilogue.activation = Activation{44}; }),
+              HasSubstr("activation is 44"));
   EXPECT_THAT(refusal(plain, [](Problem& p) { p.options.max_sms = -1; }), HasSubstr("max_sms is -1"));
   EXPECT_THAT(refusal(quantized, [](Problem& p) { p.epilogue.accumulate = true; }), HasSubstr("accumulated into"));
   EXPECT_THAT(refusal(quantized, [](Problem& p) { p.out.values.type = DType::e5m2; }), HasSubstr("fp8-group of e4m3"));

@@ -250,6 +250,46 @@ TEST_F(FakeDriver, WhatWasCompiledAheadIsNotCompiledAgain) {
   expect_in_new_process(compile_and_run, 0, "");
 }
 
+Explanation explained(const measure::Case& spec) {
+  measure::Memory memory(kCard, measure::Memory::Kind::pretend);
+  return explain(measure::ProductWorkload(spec, memory).problem());
+}
+
+TEST_F(FakeDriver, NoLayoutOfAnOperandKeepsAProductOffOurKernels) {
+  using measure::Case;
+  using test::with;
+  const std::array<int32_t, 2> rows = {3, 200};
+  std::vector<Case> cases = {dense_case(Format::bf16, 64, 50257, 768)};
+  for (const Format format : {Format::bf16, Format::fp8_row, Format::fp8_block, Format::int4}) {
+    for (const Case& base : {dense_case(format, 16, 512, 4096), dense_case(format, 4096, 4096, 4096),
+                             measure::grouped_case(format, Grouping::offsets, rows, 512, 512)}) {
+      cases.push_back(with(base, [](Case& c) { c.k -= 1; }));
+      cases.push_back(with(base, [](Case& c) { c.x.offset = 1; }));
+      cases.push_back(with(base, [](Case& c) { c.x.transposed = true, c.x.padding = 2; }));
+      if (format != Format::int4) cases.push_back(with(base, [](Case& c) { c.w.transposed = true, c.w.offset = 1; }));
+    }
+  }
+  for (const Case& spec : cases) {
+    EXPECT_THAT(explained(spec).backend, testing::AnyOf(Backend::hopper, Backend::mma)) << summary(spec);
+  }
+}
+
+TEST_F(FakeDriver, QuantizingXKeepsTheChoiceAndSparesCublasLtACopy) {
+  std::set<Backend> chosen;
+  for (const Format format : {Format::fp8_tensor, Format::fp8_row, Format::fp8_block}) {
+    for (const int64_t m : {100, 384, 2048, 8192}) {
+      measure::Case spec = dense_case(format, m, 4096, 7168);
+      const Backend bare = explained(spec).backend;
+      chosen.insert(bare);
+      spec.quantizes_x = true;
+      EXPECT_EQ(explained(spec).backend, bare) << summary(spec);
+      spec.options.backend = Backend::cublaslt;
+      EXPECT_THAT(explained(spec).config, Not(HasSubstr("x-scales"))) << summary(spec);
+    }
+  }
+  EXPECT_EQ(chosen.size(), 2);
+}
+
 TEST_F(FakeDriver, ReplaysAlternateWithASecondStream) {
   expect_fine("check --device cuda --shape 4x64x64 --backend generic --replays 50");
   int after_other_stream = 0;

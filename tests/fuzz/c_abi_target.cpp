@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <list>
+#include <tuple>
 
 #include "fuzz/targets.hpp"
 #include "matmill/error.hpp"
@@ -167,7 +168,8 @@ void multiply(Caller& caller, matmill_encoding weights, int64_t m, int64_t n, in
   problem.out = caller.tensor(stored(caller.below(4) == 3 ? MATMILL_ENCODING_FP8_GROUP : 0), batches, m,
                               problem.activation == MATMILL_ACTIVATION_SWIGLU ? n : 2 * n);
   problem.options = options_of(caller);
-  caller.spoil(problem.grouping, problem.activation, problem.accumulate, problem.reserved[0]);
+  if (caller.below(4) == 3) problem.quantize_x = weights;
+  caller.spoil(problem.grouping, problem.activation, problem.accumulate, problem.quantize_x, problem.reserved[0]);
   const int64_t experts = std::clamp<int64_t>(std::max(problem.w.batches, problem.out.batches), 0, kMostSize);
   if (caller.below(2) == 1) problem.bias = caller.view(MATMILL_F32, experts, 1, problem.w.rows);
   problem.group_index = caller.indices(problem.grouping == MATMILL_GROUPING_ALIGNED
@@ -187,7 +189,14 @@ void run_layer(Caller& caller, matmill_encoding weights, int64_t m, int64_t n, i
   layer.w_down = caller.tensor(stored(weights), 2, k, n, packed);
   layer.out = caller.tensor(stored(0), 1, m, k);
   layer.options = options_of(caller);
-  caller.spoil(layer.top_k, layer.global_experts, layer.weight_only, layer.reserved[0]);
+  caller.spoil(layer.top_k, layer.global_experts, layer.weight_only, layer.activation, layer.weights_on_input,
+               layer.reserved[0]);
+  for (const auto& [w, bias, order] : {std::tie(layer.w_gate_up, layer.gate_up_bias, layer.gate_up_order),
+                                       std::tie(layer.w_down, layer.down_bias, layer.down_order)}) {
+    if (caller.below(2) == 1) bias = caller.view(MATMILL_F32, w.batches, 1, w.rows);
+    if (caller.below(2) == 1 && w.batches == 2 && w.cols == std::clamp<int64_t>(w.cols, 0, kMostSize))
+      order = caller.indices(2 * w.cols);
+  }
   layer.topk_ids = caller.view(MATMILL_I32, 1, layer.x.rows, layer.top_k);
   layer.topk_weights = caller.view(MATMILL_F32, 1, layer.x.rows, layer.top_k);
   if (layer.global_experts > 0 && layer.global_experts <= kMostSize) {

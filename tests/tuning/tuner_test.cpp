@@ -16,6 +16,7 @@
 #include "core/text.hpp"
 #include "measure/bench.hpp"
 #include "measure/cases/dice.hpp"
+#include "measure/cases/hazards.hpp"
 #include "measure/cases/suites.hpp"
 #include "measure/cases/tunableop.hpp"
 #include "measure/tune/jobs.hpp"
@@ -157,6 +158,10 @@ TEST(ProblemFile, EveryKindOfCaseIsRebuiltFromItsSignature) {
     spec.options = {Backend::cpu, false, true, true, true, 12};
     cases.push_back(spec);
   }
+  for (const measure::HazardKind& kind : measure::variant_hazards()) {
+    std::ranges::move(kind.cases(true), std::back_inserter(cases));
+  }
+  std::erase_if(cases, [](const Case& spec) { return spec.k == 0; });
   cases.push_back(measure::layer_case(Format::bf16, 2, 64, 64, {1, {0, 3}, {0, -1, -1, 1}}));
   for (const Case& spec : cases) {
     const tuning::Signature signature = signature_of(spec);
