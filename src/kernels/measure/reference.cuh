@@ -1,9 +1,8 @@
 // The float64 product of decoded operands, with each element's radius.
 #pragma once
 
-#include "kernels/elements.cuh"
 #include "kernels/measure/expected.cuh"
-#include "kernels/measure/math.cuh"
+#include "kernels/measure/specified.cuh"
 #include "kernels/simt.cuh"
 
 namespace matmill::kernels {
@@ -30,7 +29,8 @@ struct ReferenceOperands {
   }
 
   MATMILL_DEVICE void store(const RowRun& run, int64_t row, int64_t col, double sum, float squares) const {
-    const float term = bias.data == nullptr ? 0.0F : load_float(bias, run.bias_batch, 0, col);
+    const float term =
+        bias.data == nullptr ? 0.0F : static_cast<float>(specified::element(bias, run.bias_batch, 0, col));
     const int64_t at = (run.out_row + row) * w.rows + col;
     out.values[at] = sum + term;
     out.radii[at] = square_root(squares + term * term);
@@ -61,57 +61,29 @@ struct ReferenceProduct {
     bool exists;
     int64_t batch;
     int64_t row;
-    double outer_scale;
   };
-
-  static MATMILL_DEVICE Source source(const Tensor& tensor, bool exists, int64_t batch, int64_t row) {
-    return {exists, batch, row, exists ? outer_scale<double>(tensor, batch, row) : 0.0};
-  }
-
-  // A constant type lets all of a piece's loads be in flight together.
-  template <DType kType>
-  static MATMILL_DEVICE void load_piece(const View& view, int64_t start, int count, float (&piece)[kPiece]) {
-    MATMILL_UNROLL
-    for (int i = 0; i < kPiece; ++i) {
-      piece[i] = load_float(view.data, kType, start + lesser(i, count - 1) * view.col_stride);
-    }
-  }
-
-  static MATMILL_DEVICE void load_piece(const View& view, int64_t start, int count, float (&piece)[kPiece]) {
-    switch (view.type) {
-      case DType::f16: return load_piece<DType::f16>(view, start, count, piece);
-      case DType::bf16: return load_piece<DType::bf16>(view, start, count, piece);
-      case DType::e4m3: return load_piece<DType::e4m3>(view, start, count, piece);
-      case DType::e5m2: return load_piece<DType::e5m2>(view, start, count, piece);
-      case DType::e2m1: return load_piece<DType::e2m1>(view, start, count, piece);
-      case DType::u4: return load_piece<DType::u4>(view, start, count, piece);
-      case DType::f32:
-      case DType::e8m0:
-      case DType::u8:
-      case DType::i32:
-      case DType::i64: break;
-    }
-    load_piece<DType::f32>(view, start, count, piece);
-  }
 
   static MATMILL_DEVICE void stage(const Tensor& tensor, const Source& from, int64_t first_col, Panel& panel) {
     const int line = thread_index() % kTile;
     const int depth = thread_index() / kTile * kPiece;
     const int64_t col = first_col + depth;
     const int count = from.exists ? static_cast<int>(lesser<int64_t>(kPiece, tensor.cols - col)) : 0;
-    float piece[kPiece] = {};
-    float zero = 0;
-    double scale = 0;
+    double piece[kPiece] = {};
+    specified::Scaling scaling;
     if (count > 0) {
-      scale = from.outer_scale * block_scale(tensor, from.batch, from.row, col);
-      if (is_integer(tensor.encoding)) zero = static_cast<float>(zero_point(tensor, from.batch, from.row, col));
-      load_piece(tensor.values, element_offset(tensor.values, from.batch, from.row, col), count, piece);
+      const View& codes = tensor.values;
+      const int64_t start = element_offset(codes, from.batch, from.row, col);
+      scaling = specified::scaling(tensor, from.batch, from.row, col);
+      specified::with_elements(codes, [&](auto at) {
+        MATMILL_UNROLL
+        for (int i = 0; i < kPiece; ++i) piece[i] = at(start + lesser(i, count - 1) * codes.col_stride);
+      });
     }
     MATMILL_UNROLL
     for (int i = 0; i < kPiece; ++i) {
-      const float rough = (piece[i] - zero) * static_cast<float>(scale);
-      panel.values[depth + i][line] = i < count ? (piece[i] - zero) * scale : 0.0;
-      panel.squares[depth + i][line] = i < count ? rough * rough : 0.0F;
+      const double value = i < count ? scaling(piece[i]) : 0.0;
+      panel.values[depth + i][line] = value;
+      panel.squares[depth + i][line] = static_cast<float>(value * value);
     }
   }
 
@@ -144,8 +116,8 @@ struct ReferenceProduct {
     const RowRun& run = params.runs[block_index() / col_tiles];
     const int64_t first_col = block_index() % col_tiles * kTile;
     const int line = thread_index() % kTile;
-    const Source x = source(operands.x, line < run.rows, run.x_batch, line < run.rows ? operands.x_row(run, line) : 0);
-    const Source w = source(operands.w, first_col + line < operands.w.rows, run.w_batch, first_col + line);
+    const Source x = {line < run.rows, run.x_batch, line < run.rows ? operands.x_row(run, line) : 0};
+    const Source w = {first_col + line < operands.w.rows, run.w_batch, first_col + line};
     const bool has_rows = row_of(0) < run.rows;
 
     Sums sums{};

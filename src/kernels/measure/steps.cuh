@@ -6,6 +6,7 @@
 #include "kernels/measure/for_each.cuh"
 #include "kernels/measure/math.cuh"
 #include "kernels/measure/random.cuh"
+#include "kernels/measure/specified.cuh"
 
 namespace matmill::kernels {
 
@@ -87,8 +88,8 @@ struct Compare {
     if (state == RowState::untouched) return;
     const int64_t offset = element_offset(out.values, at.batch, at.row, at.col);
     if (state == RowState::computed) {
-      const float scale = block_scale(out, at.batch, at.row, at.col);
-      const float value = load_float(out.values.data, out.values.type, offset) * scale;
+      const double scale = specified::scaling(out, at.batch, at.row, at.col).scale;
+      const auto value = static_cast<float>(specified::element(out.values, at.batch, at.row, at.col) * scale);
       const double reference = expected.values[index];
       const double radius = expected.radii[index];
       const double slack = arithmetic.tolerance(reference, radius);
@@ -120,9 +121,9 @@ struct CompareQuantized {
 
   MATMILL_DEVICE void operator()(int64_t index, Tally& tally) const {
     const Position at = position_of(index, source.rows, source.cols);
-    const double original = load_float(source.values, at.batch, at.row, at.col);
-    const auto decoded = decode_element<float>(quantized, at.batch, at.row, at.col);
-    const float scale = block_scale(quantized, at.batch, at.row, at.col) * outer_scale(quantized, at.batch, at.row);
+    const double original = specified::element(source.values, at.batch, at.row, at.col);
+    const auto decoded = static_cast<float>(specified::element(quantized, at.batch, at.row, at.col));
+    const double scale = absolute(specified::scaling(quantized, at.batch, at.row, at.col).scale);
     tally.judge(index, decoded, original, bound.tolerance(original, scale));
     tally.checksum += random_bits(float_bits(decoded), index);
   }

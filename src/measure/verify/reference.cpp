@@ -15,9 +15,14 @@ using kernels::RowRun;
 constexpr int64_t kLanes = 4;  // rows of x that share each pass over a row of w
 
 void decode_row(const Tensor& tensor, int64_t batch, int64_t row, double* values, int64_t stride) {
-  for (int64_t col = 0; col < tensor.cols; ++col) {
-    values[col * stride] = decode_element<double>(tensor, batch, row, col);
-  }
+  using kernels::specified::Scaling;
+  kernels::specified::with_elements(tensor.values, [&](auto at) {
+    Scaling scaling;
+    for (int64_t col = 0; col < tensor.cols; ++col) {
+      if (col % Scaling::kRunCols == 0) scaling = kernels::specified::scaling(tensor, batch, row, col);
+      values[col * stride] = scaling(at(element_offset(tensor.values, batch, row, col)));
+    }
+  });
 }
 
 void multiply_on_cpu(const ReferenceOperands& operands, const RowRun& run) {
