@@ -33,6 +33,8 @@ enum class Format : std::int32_t {
   fp8_a16,
   nvfp4_a16,
   mxfp4_a16,
+  mxfp8,
+  mxfp8_a16,
 };
 
 enum class Backend : std::int32_t {

@@ -15,13 +15,13 @@ namespace matmill {
 
 /// How a block's scale follows from its values.
 enum class ScaleRule : std::int32_t {
-  automatic,      ///< nvfp4: mse; mxfp4: static_6; FP8 and int4: the amax maps to the largest code
-  static_6,       ///< nvfp4, mxfp4: the amax maps to 6
-  static_4,       ///< nvfp4, mxfp4: the amax maps to 4
+  automatic,      ///< nvfp4: mse; mxfp4, mxfp8: static_6; other FP8 and int4: the amax maps to the largest code
+  static_6,       ///< nvfp4, mxfp4: the amax maps to 6; mxfp8: to the largest code
+  static_4,       ///< nvfp4, mxfp4: the amax maps to 4; mxfp8: to the largest power of two
   mse,            ///< nvfp4, Four Over Six: whichever of 6 and 4 has the smaller squared error
   mae,            ///< the same, by absolute error
   abs_max,        ///< the same, by the largest error
-  ocp_floor,      ///< mxfp4: the OCP rule, which can clip
+  ocp_floor,      ///< mxfp4, mxfp8: the OCP rule, which can clip
   ue8m0,          ///< fp8-row, -group and -block: scales are rounded up to powers of two
   deepgemm_2025,  ///< fp8-row, -group and -block: values are multiplied by (1 / amax) * 448
 };
@@ -71,8 +71,8 @@ MATMILL_API void quantize(Device device, const Tensor& source, const Tensor& tar
 /// Decodes any tensor in float32 and rounds once to the plain target's type. Needs no workspace, nor do those below.
 MATMILL_API void dequantize(Device device, const Tensor& source, const Tensor& target, const Context& context = {});
 
-/// The layout in which `weight` multiplies fastest, with null pointers for a 4-bit weight. Other weights have no
-/// layout of their own and come back as they are.
+/// The layout in which `weight` multiplies fastest, with null pointers for a 4-bit or mxfp8 weight. Other weights
+/// have no layout of their own and come back as they are.
 MATMILL_API Tensor describe_packed(const Tensor& weight);
 
 /// The canonical layout of a tensor that may be packed, with null pointers.
@@ -84,8 +84,8 @@ MATMILL_API void pack(Device device, const Tensor& source, const Tensor& target,
 /// Restores the codes, scales and zero points exactly.
 MATMILL_API void unpack(Device device, const Tensor& source, const Tensor& target, const Context& context = {});
 
-/// The block scales of an nvfp4 or mxfp4 tensor in the layout of Blackwell's tensor cores: per batch, tiles of 128
-/// rows by 4 scales, padded with zeros.
+/// The block scales of an nvfp4, mxfp4 or mxfp8 tensor in the layout of Blackwell's tensor cores: per batch, tiles of
+/// 128 rows by 4 scales, padded with zeros.
 MATMILL_API std::size_t swizzled_scale_bytes(const Tensor& tensor);
 MATMILL_API void swizzle_scales(Device device, const Tensor& source, void* swizzled, const Context& context = {});
 MATMILL_API void unswizzle_scales(Device device, const void* swizzled, const Tensor& target,

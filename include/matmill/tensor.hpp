@@ -18,6 +18,7 @@ enum class Encoding : std::int32_t {
   int4,        ///< (u4 - zero point) * scale; f16 or bf16 scales [rows, ceil(cols / group_size)]
   nvfp4,       ///< e2m1 * e4m3 scale [rows, ceil(cols / 16)] * tensor_scale / tensor_divisor
   mxfp4,       ///< e2m1 * e8m0 scale [rows, ceil(cols / 32)]
+  mxfp8,       ///< e4m3 or e5m2 * e8m0 scale [rows, ceil(cols / 32)]
 };
 
 /// What a product applies to its float32 sums, after the bias. A gated one is function(gate) * up: w has the gate's
@@ -65,8 +66,8 @@ struct Tensor {
   float tensor_divisor = 1;     ///< nvfp4
   std::int32_t group_size = 0;  ///< int4: 32, 64, 128, or 0 for a whole row
   bool asymmetric = false;      ///< int4: read zero_points; otherwise the zero point is 8
-  /// A 4-bit weight in the layout that pack() writes. values.data holds codes, scales and zero points together;
-  /// of the three views only the types still count.
+  /// A 4-bit or mxfp8 weight in the layout that pack() writes. values.data holds codes, scales and zero points
+  /// together; of the three views only the types still count.
   bool packed = false;
   /// nvfp4: tensor_scale is [batches, rows, 1], so that rows joined from several weights each keep their own.
   bool tensor_scale_per_row = false;

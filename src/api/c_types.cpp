@@ -11,7 +11,7 @@ constexpr bool same(Enum value, int constant) {
 }
 
 // The enumerations are converted by cast, so they must keep the same order.
-static_assert(same(DType::i64, MATMILL_I64) && same(kEncodings.back(), MATMILL_ENCODING_MXFP4));
+static_assert(same(DType::i64, MATMILL_I64) && same(kEncodings.back(), MATMILL_ENCODING_MXFP8));
 static_assert(same(Backend::mma, MATMILL_BACKEND_MMA) && same(Grouping::masked, MATMILL_GROUPING_MASKED));
 static_assert(same(Activation::reglu2, MATMILL_ACTIVATION_REGLU2));
 static_assert(same(ScaleRule::deepgemm_2025, MATMILL_SCALE_DEEPGEMM_2025));

@@ -144,8 +144,8 @@ void relayout(Device device, const Tensor& source, const Tensor& target, const C
 
 void validate_swizzled(const Tensor& tensor, std::string_view role) {
   validate(tensor, role);
-  require(is_e2m1(tensor.encoding), "{} is {}; only nvfp4 and mxfp4 scales have a swizzled layout", role,
-          name(tensor.encoding));
+  require(has_block_scales(tensor.encoding) && bits_of(tensor.scales.type) == 8,
+          "{} is {}; only nvfp4, mxfp4 and mxfp8 scales have a swizzled layout", role, name(tensor.encoding));
 }
 
 /// False if there is nothing to do.

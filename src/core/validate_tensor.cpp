@@ -53,7 +53,8 @@ void validate_settings(const Tensor& tensor, std::string_view role) {
   require(!tensor.tensor_scale_per_row || has_tensor_scale(tensor.encoding),
           "{} is {} and has tensor_scale_per_row set; only nvfp4 has a tensor scale", role, name(tensor.encoding));
   if (tensor.packed) {
-    require(traits(tensor.encoding).packs, "{} is {} and marked packed; only 4-bit weights have a packed layout", role,
+    require(traits(tensor.encoding).packs,
+            "{} is {} and marked packed; only 4-bit and mxfp8 weights have a packed layout", role,
             name(tensor.encoding));
     require(is_aligned(tensor.values.data, kPackedAlignment),
             "{} is packed at address {}; packed weights need a multiple of {} bytes", role, tensor.values.data,

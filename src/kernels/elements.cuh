@@ -64,7 +64,7 @@ MATMILL_HD float round_to(DType type, float value) {
   return type == DType::f16 ? decode_f16(encode_f16(value)) : value;
 }
 
-/// An element of a scale or zero-point array.
+/// An element of one of a tensor's arrays.
 struct Place {
   void* data;
   int64_t offset;
@@ -95,12 +95,18 @@ MATMILL_HD Place place_in_blocks(const Tensor& tensor, const View& view, int sla
 
 /// Where the scale and the zero point that apply to element (batch, row, col) lie.
 MATMILL_HD Place scale_place(const Tensor& tensor, int64_t batch, int64_t row, int64_t col) {
-  return place_in_blocks(tensor, tensor.scales, packed::kCodeBytes, batch, row, col);
+  return place_in_blocks(tensor, tensor.scales, packed::slab_layout(tensor).code_bytes, batch, row, col);
 }
 
 MATMILL_HD Place zero_point_place(const Tensor& tensor, int64_t batch, int64_t row, int64_t col) {
   const int start = tensor.packed ? packed::slab_layout(tensor).zero_points_start() : 0;
   return place_in_blocks(tensor, tensor.zero_points, start, batch, row, col);
+}
+
+/// Where a value of at least 8 bits lies.
+MATMILL_HD Place value_place(const Tensor& tensor, int64_t batch, int64_t row, int64_t col) {
+  if (!tensor.packed) return {tensor.values.data, element_offset(tensor.values, batch, row, col)};
+  return {slab_of(tensor, batch, row, col), packed::fp8_place(row_in_slab(row), col_in_slab(col))};
 }
 
 /// The code of a 4-bit tensor.
@@ -119,7 +125,10 @@ MATMILL_HD int zero_point(const Tensor& tensor, int64_t batch, int64_t row, int6
 
 /// The element before any scale; for int4, less its zero point.
 MATMILL_HD float element_value(const Tensor& tensor, int64_t batch, int64_t row, int64_t col) {
-  if (!is_four_bit(tensor.encoding)) return load_float(tensor.values, batch, row, col);
+  if (!is_four_bit(tensor.encoding)) {
+    const Place place = value_place(tensor, batch, row, col);
+    return load_float(place.data, tensor.values.type, place.offset);
+  }
   const uint8_t code = load_code(tensor, batch, row, col);
   if (!is_integer(tensor.encoding)) return decode_e2m1(code);
   return static_cast<float>(code - zero_point(tensor, batch, row, col));

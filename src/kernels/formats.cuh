@@ -84,6 +84,12 @@ MATMILL_HD constexpr EncodingTraits traits(Encoding encoding) {
               .scale_types = kSetOf<DType::e8m0>,
               .block = {1, 32},
               .packs = true};
+    case Encoding::mxfp8:
+      return {.name = "mxfp8",
+              .value_types = kFp8Types,
+              .scale_types = kSetOf<DType::e8m0>,
+              .block = {1, 32},
+              .packs = true};
   }
   return {};
 }
@@ -206,6 +212,8 @@ constexpr FormatTraits traits(Format format) {
       return {"fp8-a16", plain, fp8_row, Precision::half, kHalfTypes, kSetOf<fp8_tensor, fp8_block>};
     case Format::nvfp4_a16: return {"nvfp4-a16", plain, nvfp4, Precision::half, kHalfTypes};
     case Format::mxfp4_a16: return {"mxfp4-a16", plain, mxfp4, Precision::half, kHalfTypes};
+    case Format::mxfp8: return {"mxfp8", mxfp8, mxfp8, Precision::block_scaled};
+    case Format::mxfp8_a16: return {"mxfp8-a16", plain, mxfp8, Precision::half, kHalfTypes};
   }
   return {};
 }

@@ -96,9 +96,18 @@ struct GenericMatmul {
     }
   }
 
-  /// Places past `count` repeat the last value.
+  /// Places past `count` hold anything.
   static MATMILL_DEVICE void load_values(const Tensor& tensor, int64_t batch, int64_t row, int64_t col, int count,
                                          float (&values)[kRun]) {
+    if (tensor.packed && is_fp8(tensor.encoding)) {
+      const Place first = value_place(tensor, batch, row, col);  // a slab's padding exists, so `count` is no limit
+      MATMILL_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        const uint8_t code = static_cast<const uint8_t*>(first.data)[first.offset + packed::fp8_place(0, i)];
+        values[i] = tensor.values.type == DType::e4m3 ? decode_e4m3(code) : decode_e5m2(code);
+      }
+      return;
+    }
     const int64_t offset = element_offset(tensor.values, batch, row, col);
     switch (tensor.values.type) {
       case DType::f32: return load_run<DType::f32>(tensor.values, offset, count, values);

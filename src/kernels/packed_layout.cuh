@@ -1,12 +1,12 @@
-// The fast layout of 4-bit weights.
+// The fast layout of 4-bit and MXFP8 weights.
 //
 // A weight is cut into slabs of 64 rows by 128 columns, stored as [batch][row block][column block], so any tile is a
-// few contiguous copies. A slab holds 4096 bytes of codes in the order in which wgmma takes its A operand from
+// few contiguous copies. A slab holds its codes in the order in which wgmma takes its A operand from
 // registers, then its scales, then its zero points. Padding has code 0 and scale byte 0.
 //
 // Thread t of a warpgroup feeds rows r = t / 32 * 16 + t % 32 / 4 and r + 8. For each step of 16 columns it needs
 // four registers of two neighbouring columns, which one 32-bit word holds: a register's even column in the word's
-// low half, its odd column in the high half.
+// low half, its odd column in the high half. FP8 codes take two words, and simply follow each other.
 #pragma once
 
 #include "kernels/formats.cuh"
@@ -15,15 +15,16 @@ namespace matmill::packed {
 
 constexpr int kSlabRows = 64;
 constexpr int kSlabCols = 128;
-constexpr int kCodeBytes = kSlabRows * kSlabCols / 2;
+constexpr int kCodeBytes = kSlabRows * kSlabCols / 2;  ///< of 4-bit codes
 
 struct SlabLayout {
   int scales_per_row;  ///< an int4 scale that covers a whole row is repeated in each slab
   int scale_size;      ///< bytes
   bool zero_points;    ///< one byte each
+  int code_bytes = kCodeBytes;
 
   [[nodiscard]] MATMILL_HD constexpr int zero_points_start() const {
-    return kCodeBytes + kSlabRows * scales_per_row * scale_size;
+    return code_bytes + kSlabRows * scales_per_row * scale_size;
   }
   [[nodiscard]] MATMILL_HD constexpr int bytes() const {
     return zero_points_start() + (zero_points ? kSlabRows * scales_per_row : 0);
@@ -38,7 +39,7 @@ struct SlabLayout {
 MATMILL_HD constexpr SlabLayout slab_layout(Encoding encoding, int group_size, bool asymmetric) {
   const int fixed =
       look_up(encoding, [](EncodingTraits row) { return row.packs && !row.grouped ? kSlabCols / row.block.cols : 0; });
-  if (fixed != 0) return {fixed, 1, false};
+  if (fixed != 0) return {fixed, 1, false, is_fp8(encoding) ? 2 * kCodeBytes : kCodeBytes};
   return {group_size == 0 ? 1 : kSlabCols / group_size, 2, asymmetric};
 }
 
@@ -54,7 +55,7 @@ MATMILL_HD constexpr int64_t slab_offset(const Tensor& weight, int64_t batch, in
 
 MATMILL_HD constexpr int64_t total_bytes(const Tensor& weight) { return slab_offset(weight, weight.batches, 0, 0); }
 
-/// Where a slab keeps the code of (row, col).
+/// Where a slab keeps the 4-bit code of (row, col).
 struct CodePlace {
   int word;  ///< a thread's words for four steps lie together, so that it reads them with one 16-byte load
   int reg;   ///< 0 to 3
@@ -65,6 +66,12 @@ MATMILL_HD constexpr CodePlace code_place(int row, int col) {
   const int thread = row / 16 * 32 + row % 8 * 4 + col % 8 / 2;
   const int step = col / 16;
   return {(step / 4 * 128 + thread) * 4 + step % 4, col / 8 % 2 * 2 + row / 8 % 2, col % 2};
+}
+
+/// The byte of a slab that holds an FP8 code. A thread's 16 for two steps, which share its scales, lie together.
+MATMILL_HD constexpr int fp8_place(int row, int col) {
+  const CodePlace place = code_place(row, col % 16);
+  return col / 32 * kSlabRows * 32 + place.word * 4 + col / 16 % 2 * 8 + place.reg * 2 + place.half;
 }
 
 /// The bit of a half word that holds bit `bit` of register `reg`'s code. int4 codes are plain nibbles. E2M1 bits are

@@ -142,7 +142,7 @@ std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& t
 
 std::vector<KernelSpec> pack_kernels() {
   KernelList list;
-  list.add_jobs<kernels::Pack, kernels::CopyView>();
+  list.add_jobs<kernels::Pack, kernels::MoveFp8, kernels::CopyView>();
   return list.specs;
 }
 
@@ -154,7 +154,8 @@ std::vector<KernelSpec> default_kernels() {
     if (encoding != Encoding::plain) add_default_kernels(list, {.encoding = encoding});
   }
   list(kernels::UpdateDelayedScale{}, 1, {});
-  list.add_jobs<kernels::CopyView, kernels::ClearView, kernels::Pack, kernels::Unpack, kernels::Swizzle>();
+  list.add_jobs<kernels::CopyView, kernels::ClearView, kernels::Pack, kernels::Unpack, kernels::MoveFp8,
+                kernels::Swizzle>();
   const std::set<KernelSpec> distinct(list.specs.begin(), list.specs.end());
   return {distinct.begin(), distinct.end()};
 }

@@ -96,6 +96,7 @@ class QuantizePlan {
       case Encoding::int4: return target().group_size == 0 ? rows<Int4Codec, Chunk>() : groups<Int4Codec, Chunk>();
       case Encoding::nvfp4:
       case Encoding::mxfp4: return fp4(Chunk{});
+      case Encoding::mxfp8: return groups<Mxfp8Codec, Chunk>();
       case Encoding::plain: return;
     }
   }
@@ -217,6 +218,9 @@ void plan_dequantize(Launch& launch, const Tensor& source, const Tensor& target,
     case Encoding::fp8_row:
     case Encoding::fp8_group:
     case Encoding::fp8_block: return launch_dense_decoding<kernels::Fp8Reader>(launch, job);
+    case Encoding::mxfp8:
+      return source.packed ? launch_dense_decoding<kernels::Mxfp8Reader<true>>(launch, job)
+                           : launch_dense_decoding<kernels::Mxfp8Reader<false>>(launch, job);
     case Encoding::plain: return launch_job(launch, job);
   }
 }
@@ -232,6 +236,8 @@ void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
   if (!traits(source.encoding).packs) {
     copy(source.values, target.values, source.rows, source.cols);
     if (source.encoding != Encoding::plain) copy(source.scales, target.scales, scale_rows(source), scale_cols(source));
+  } else if (is_fp8(source.encoding)) {
+    run(kernels::MoveFp8{source, target});
   } else if (target.packed) {
     run(kernels::Pack{source, target});
   } else {

@@ -26,9 +26,12 @@ float scale_of(const Matrix& matrix, int64_t rows, int64_t k, int64_t row, int64
     case ScaleMode::per_row: return scales[row];
     case ScaleMode::per_group: return scales[col / 128 * rows + row];
     case ScaleMode::per_block: return scales[row / 128 * round_up(ceil_div(k, 128), 4) + col / 128];
-    case ScaleMode::nvfp4: {
-      const int64_t tile = row / 128 * ceil_div(k, 64) + col / 64;
-      return load_float(scales, DType::e4m3, tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col / 16 % 4);
+    case ScaleMode::nvfp4:
+    case ScaleMode::mxfp8: {
+      const auto [width, type] =
+          matrix.scale_mode == ScaleMode::nvfp4 ? std::pair{16, DType::e4m3} : std::pair{32, DType::e8m0};
+      const int64_t tile = row / 128 * ceil_div(k, 4 * width) + col / (4 * width);
+      return load_float(scales, type, tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col / width % 4);
     }
     case ScaleMode::none: break;
   }

@@ -15,7 +15,10 @@ enum class ScaleMode {
   per_group,  ///< the scale of row r and columns 128c.. lies at c * rows + r
   per_block,  ///< row-major, with rows padded to a multiple of 4 scales
   nvfp4,      ///< in swizzled 128x4 tiles
+  mxfp8,      ///< likewise
 };
+
+constexpr bool is_swizzled(ScaleMode mode) { return mode == ScaleMode::nvfp4 || mode == ScaleMode::mxfp8; }
 
 struct Matrix {
   void* data = nullptr;

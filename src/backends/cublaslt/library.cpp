@@ -105,6 +105,7 @@ cublasLtMatmulMatrixScale_t library_mode(ScaleMode mode) {
     case ScaleMode::per_group: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
     case ScaleMode::per_block: return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
     case ScaleMode::nvfp4: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+    case ScaleMode::mxfp8: return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
     case ScaleMode::none:
     case ScaleMode::scalar: break;
   }
@@ -114,7 +115,7 @@ cublasLtMatmulMatrixScale_t library_mode(ScaleMode mode) {
 /// The first version with the mode. An older one is not known to refuse it.
 std::size_t version_needed(ScaleMode mode) {
   if (mode == ScaleMode::none || mode == ScaleMode::scalar) return 0;
-  return mode == ScaleMode::nvfp4 ? 120800 : 120900;
+  return is_swizzled(mode) ? 120800 : 120900;
 }
 
 /// The library is column-major, so it sees a row-major matrix as its transpose.

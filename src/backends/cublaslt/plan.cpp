@@ -48,7 +48,13 @@ bool has_whole_vectors(const Tensor& tensor) {
 /// What FP8 and FP4 products ask of every matrix.
 bool has_vector_rows(const Tensor& tensor) { return as_matrix(tensor).row_major && has_whole_vectors(tensor); }
 
-bool has_fp8_blocks(const Tensor& tensor) { return is_fp8(tensor.encoding) && has_block_scales(tensor.encoding); }
+bool has_fp8_blocks(const Tensor& tensor) {
+  return has_block_scales(tensor.encoding) && tensor.scales.type == DType::f32;
+}
+
+bool both_e5m2(const Problem& problem) {
+  return problem.x.values.type == DType::e5m2 && problem.w.values.type == DType::e5m2;
+}
 
 bool either_is(const Problem& problem, Encoding encoding) {
   return problem.x.encoding == encoding || problem.w.encoding == encoding;
@@ -88,8 +94,7 @@ std::optional<Plan> fp8_plan(const Problem& problem, const Route& route, int com
   const bool card_can = route.arithmetic == Arithmetic::unscaled ? rows && compute_capability >= 89
                         : blocks                                 ? compute_capability == 90
                                                                  : compute_capability >= (rows ? 90 : 89);
-  const bool both_e5m2 = problem.x.values.type == DType::e5m2 && problem.w.values.type == DType::e5m2;
-  if (!card_can || both_e5m2 || route.batched) return std::nullopt;
+  if (!card_can || both_e5m2(problem) || route.batched) return std::nullopt;
   Plan plan;
   plan.x = fp8_operand(problem, problem.x, route, blocks ? 4 : 1);
   plan.w = fp8_operand(problem, problem.w, route, 4);
@@ -97,13 +102,19 @@ std::optional<Plan> fp8_plan(const Problem& problem, const Route& route, int com
   return plan;
 }
 
-std::optional<Plan> nvfp4_plan(const Problem& problem, const Route& route, int compute_capability) {
-  if (compute_capability < 100 || route.repack || route.batched || !has_vector_rows(problem.x) ||
-      !has_vector_rows(problem.w) || problem.w.rows % 4 != 0) {
+/// For Blackwell's tensor cores.
+std::optional<Plan> block_scaled_plan(const Problem& problem, const Route& route, int compute_capability,
+                                      ScaleMode mode) {
+  if (compute_capability < 100 || route.repack || route.batched || both_e5m2(problem) || !has_vector_rows(problem.x) ||
+      !has_vector_rows(problem.w) || problem.w.rows % 4 != 0 || problem.w.cols % 32 != 0) {
     return std::nullopt;
   }
+  const auto operand = [mode](const Tensor& tensor) {
+    return OperandPlan{.type = tensor.values.type, .scale_mode = mode, .late_scale = has_outer_scale(tensor.encoding)};
+  };
   Plan plan;
-  plan.x = plan.w = {.type = DType::e2m1, .scale_mode = ScaleMode::nvfp4, .late_scale = true};
+  plan.x = operand(problem.x);
+  plan.w = operand(problem.w);
   return plan;
 }
 
@@ -137,10 +148,12 @@ std::optional<Plan> operand_plans(const Problem& problem, const Route& route, in
   if (route.arithmetic == Arithmetic::decoded) {
     return problem.w.encoding == Encoding::plain ? std::nullopt : decoded_plan(problem, route);
   }
-  if (is_fp8(problem.x.encoding)) return fp8_plan(problem, route, compute_capability);
+  const Format format = format_of(problem);
+  if (multiplies_in_fp8(format) && is_fp8(problem.w.encoding)) return fp8_plan(problem, route, compute_capability);
   if (route.arithmetic != Arithmetic::native) return std::nullopt;
   if (problem.w.encoding == Encoding::plain) return plain_plan(problem, route);
-  if (problem.x.encoding == Encoding::nvfp4) return nvfp4_plan(problem, route, compute_capability);
+  if (format == Format::nvfp4) return block_scaled_plan(problem, route, compute_capability, ScaleMode::nvfp4);
+  if (format == Format::mxfp8) return block_scaled_plan(problem, route, compute_capability, ScaleMode::mxfp8);
   return std::nullopt;
 }
 
@@ -212,7 +225,8 @@ bool scales_fit(const Tensor& tensor, const OperandPlan& operand, int64_t piece_
     case ScaleMode::per_block:
       return cols % 4 == 0 && scales.col_stride == 1 && (scale_rows(tensor) == 1 || scales.row_stride == cols);
     case ScaleMode::none:
-    case ScaleMode::nvfp4: break;
+    case ScaleMode::nvfp4:
+    case ScaleMode::mxfp8: break;
   }
   return false;
 }

@@ -74,7 +74,7 @@ PaddedCopy scale_copy(const Tensor& operand, const OperandPlan& plan, void* targ
 }
 
 std::size_t staged_scale_bytes(const Tensor& operand, const OperandPlan& plan) {
-  if (plan.scale_mode == ScaleMode::nvfp4) return quantizing::swizzled_scale_bytes(operand);
+  if (is_swizzled(plan.scale_mode)) return quantizing::swizzled_scale_bytes(operand);
   const PaddedCopy copy = scale_copy(operand, plan, nullptr);
   return static_cast<std::size_t>(copy.padded_rows * copy.padded_cols) * sizeof(float);
 }
@@ -139,7 +139,7 @@ Matrix Pieces::stage(const Tensor& operand, const OperandPlan& plan, const Regio
                              plan.late_scale ? quantizing::Scales::blocks_only : quantizing::Scales::all};
     }
   }
-  if (fresh && plan.stage_scales && plan.scale_mode == ScaleMode::nvfp4) {
+  if (fresh && plan.stage_scales && is_swizzled(plan.scale_mode)) {
     steps.swizzles[side] = {operand, regions.scales};
   } else if (fresh && plan.stage_scales) {
     add_copy(scale_copy(operand, plan, regions.scales));
@@ -177,7 +177,7 @@ Steps Pieces::steps(int64_t piece) const {
   gemm.tf32 = plan_.tf32;
   gemm.sm_target = plan_.sm_target;
   gemm.fast_accumulation =
-      problem_.options.fast_accumulation && bits_of(plan_.x.type) == 8 && plan_.x.scale_mode != ScaleMode::per_group;
+      problem_.options.fast_accumulation && bits_of(plan_.x.type) == 8 && !has_block_scales(problem_.x.encoding);
   if (plan_.staged_output) {
     const Tensor sums = staged(sums_, DType::f32, gemm.batches, gemm.m, gemm.n);
     gemm.out = as_matrix(sums);

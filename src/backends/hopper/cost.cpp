@@ -45,7 +45,9 @@ double slowdown(double busy_sms, const Sizes& sizes, const CostModel& model) {
 
 double decode_ns(const Operands& operands, const CostModel& model) {
   if (!operands.weight_only()) return 0;
-  return !operands.packed() ? model.decode_fp8 : is_integer(operands.encoding) ? model.decode_int4 : model.decode_fp4;
+  return is_fp8(operands.encoding)       ? model.decode_fp8
+         : is_integer(operands.encoding) ? model.decode_int4
+                                         : model.decode_fp4;
 }
 
 /// A warpgroup's work on a slab, beside the tensor cores'.

@@ -57,7 +57,9 @@ std::optional<std::size_t> crossover_index(Format format) {
     case Format::int4:
     case Format::fp8_a16:
     case Format::nvfp4_a16:
-    case Format::mxfp4_a16: return 4;
+    case Format::mxfp4_a16:
+    case Format::mxfp8:
+    case Format::mxfp8_a16: return 4;
     case Format::fp32:
     case Format::tf32: break;
   }

@@ -92,6 +92,7 @@ class FusedLayer final : public MoeCandidate {
 }  // namespace
 
 MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
+  if (is_microscaled(activation_encoding(problem))) return {{}, "the fused layer does not decode its activations"};
   Arena arena;
   const Steps steps(problem, arena);
   for (const Problem* product : {&steps.gate_up(), &steps.layer.down()}) {

@@ -16,6 +16,9 @@ constexpr int64_t kSizeLimit = int64_t{1} << 28;  // keeps byte coordinates and 
 
 int64_t element_bytes(const View& view) { return bits_of(view.type) / 8; }
 
+/// Whether the tensor cores lack x's encoding, so that it is decoded to bf16 first.
+bool is_decoded(const Tensor& x) { return traits(x.encoding).packs; }
+
 /// The stride that a row or batch index is multiplied by: 0 where there is only one.
 int64_t step(int64_t count, int64_t stride) { return count > 1 ? stride : 0; }
 
@@ -87,17 +90,17 @@ std::string refusal(const Problem& problem) {
   if (w.encoding == Encoding::fp8_block && std::max(x.scales.col_stride, w.scales.col_stride) >= kSizeLimit) {
     return "block scales need a stride below 2^28 along k";
   }
-  if (traits(w.encoding).packs && !w.packed) return "4-bit weights must be packed first";
+  if (traits(w.encoding).packs && !w.packed) return text("{} weights must be packed first", name(w.encoding));
   if (w.packed && !is_aligned(w.values.data, kCopyAlignment)) return "packed weights must be aligned to 16 bytes";
   if (is_transposed(x) && (is_grouped(problem) || w.encoding != Encoding::plain)) return "x must be contiguous along k";
   if (is_transposed(w) && is_grouped(problem)) return "w must be contiguous along k";
   std::string reason = w.packed ? std::string() : layout_refusal(w, "w");
-  return reason.empty() && !is_four_bit(x.encoding) ? layout_refusal(x, "x") : reason;
+  return reason.empty() && !is_decoded(x) ? layout_refusal(x, "x") : reason;
 }
 
 kernels::Operands operands_of(const Problem& problem) {
   const Tensor& w = problem.w;
-  kernels::Operands operands = {is_four_bit(problem.x.encoding) ? DType::bf16 : problem.x.values.type, w.values.type,
+  kernels::Operands operands = {is_decoded(problem.x) ? DType::bf16 : problem.x.values.type, w.values.type,
                                 w.encoding == Encoding::fp8_tensor ? Encoding::fp8_row : w.encoding};
   if (is_integer(w.encoding)) {
     operands.scale = w.scales.type;
@@ -118,9 +121,8 @@ kernels::Finish finish_of(const Problem& problem) {
 }
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
-  return {operands_of(problem), finish_of(problem), problem.x.rows,
-          problem.w.rows,       problem.w.cols,     problem.out.batches,
-          gpu.sm_count,         gpu.memory_gbps,    is_four_bit(problem.x.encoding)};
+  return {operands_of(problem), finish_of(problem), problem.x.rows,  problem.w.rows,       problem.w.cols,
+          problem.out.batches,  gpu.sm_count,       gpu.memory_gbps, is_decoded(problem.x)};
 }
 
 std::vector<kernels::Operands> common_operands() {
@@ -132,7 +134,8 @@ std::vector<kernels::Operands> common_operands() {
           {DType::bf16, DType::e4m3, Encoding::fp8_block},
           {DType::bf16, DType::u4, Encoding::int4, DType::bf16, 128},
           {DType::bf16, DType::e2m1, Encoding::nvfp4},
-          {DType::bf16, DType::e2m1, Encoding::mxfp4}};
+          {DType::bf16, DType::e2m1, Encoding::mxfp4},
+          {DType::bf16, DType::e4m3, Encoding::mxfp8}};
 }
 
 std::string spelled(const kernels::Operands& operands) {
@@ -150,18 +153,18 @@ std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static
 
 Activations::Activations(const Problem& problem, Arena& arena) : problem_(problem), tensor_(problem.x) {
   const Tensor& x = problem.x;
-  if (!is_four_bit(x.encoding)) return;
+  if (!is_decoded(x)) return;
   tensor_ = arena.take(describe({.type = DType::bf16}, x.batches, x.rows, round_up(x.cols, 8)));
   tensor_.cols = x.cols;
 }
 
 void Activations::prepare(void* stream) const {
-  if (!is_four_bit(problem_.x.encoding)) return;
+  if (!is_decoded(problem_.x)) return;
   quantizing::dequantize(problem_.device, problem_.x, tensor_, quantizing::Scales::blocks_only, stream);
 }
 
 std::vector<KernelSpec> Activations::kernels() const {
-  if (!is_four_bit(problem_.x.encoding)) return {};
+  if (!is_decoded(problem_.x)) return {};
   return quantizing::dequantize_kernels(problem_.x, tensor_, quantizing::Scales::blocks_only);
 }
 

@@ -185,7 +185,8 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
 
 bool prefetches_deeply(const Sizes& sizes) {
   constexpr int64_t kMostBytes = 8 << 20;
-  return !sizes.operands.packed() && sizes.n * sizes.k * bits_of(sizes.operands.w) / 8 <= kMostBytes / sizes.batches;
+  return !is_four_bit(sizes.operands.encoding) &&
+         sizes.n * sizes.k * bits_of(sizes.operands.w) / 8 <= kMostBytes / sizes.batches;
 }
 
 std::string StreamConfig::name() const {

@@ -107,7 +107,8 @@ Settings settings_of(const Storage& storage) {
                   (storage.group_size == 0 ? R"("channel")" : text(R"("group", "group_size": {})", storage.group_size)),
               ""};
     case Encoding::plain:
-    case Encoding::fp8_group: break;
+    case Encoding::fp8_group:
+    case Encoding::mxfp8: break;
   }
   fail(ErrorCode::internal, "compressed-tensors has no {} weights", name(storage.encoding));
 }

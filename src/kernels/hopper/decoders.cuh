@@ -152,7 +152,8 @@ class Fp4Decoder {
   Share share_;
 };
 
-/// FP8 weights keep their canonical layout, so each pair of codes is picked out of the swizzled rows.
+/// FP8 weights with float32 scales keep their canonical layout, so each pair of codes is picked out of the swizzled
+/// rows.
 template <Operands kOperands>
 class Fp8Decoder {
  public:
@@ -175,6 +176,51 @@ class Fp8Decoder {
  private:
   SharedAddress first_codes_;
   float scale_ = 1;
+};
+
+/// Packed FP8 codes, each widened by the hardware's conversion, which keeps a NaN, and multiplied by its power of two.
+template <Operands kOperands>
+class Mxfp8Decoder {
+  static constexpr int kGroups = kOperands.slab_layout().scales_per_row;
+
+ public:
+  MATMILL_DEVICE explicit Mxfp8Decoder(const Slab& slab) {
+    constexpr int kScalesStart = kOperands.slab_layout().code_bytes;
+    const int thread = thread_index() % kWarpgroupSize;
+    MATMILL_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      codes_[group] = shared_at<Words<4>>(slab.weights + (group * kWarpgroupSize + thread) * sizeof(Words<4>));
+    }
+    const auto bytes = shared_at<Words<2>>(slab.weights + kScalesStart + thread / 4 * sizeof(Words<2>));
+    MATMILL_UNROLL
+    for (int group = 0; group < kGroups; ++group) scales_[group] = e8m0_as_bf16(bytes.word[group / 2], group % 2);
+  }
+
+  [[nodiscard]] MATMILL_DEVICE uint32_t decode(int step, int reg) const {
+    using P = Pair<DType::bf16>;
+    const int group = step / 2;
+    const uint32_t codes = codes_[group].word[step % 2 * 2 + reg / 2];
+    const uint32_t wide = widen_fp8<kOperands.w>(half_of(codes, reg % 2));
+    const float low = decode_half<DType::f16>(wide, 0);
+    const float high = decode_half<DType::f16>(wide, 1);
+    if constexpr (kOperands.x == DType::f16) {  // which cannot hold every scale of weights that it can
+      const float scale = decode_half<DType::bf16>(scales_[group], reg % 2);
+      return encode_pair<DType::f16>(low * scale, high * scale);
+    } else {
+      return P::multiply(__byte_perm(float_bits(low), float_bits(high), 0x7632), P::spread(scales_[group], reg % 2));
+    }
+  }
+
+ private:
+  /// The low or high two bytes.
+  static MATMILL_DEVICE uint32_t e8m0_as_bf16(uint32_t bytes, int half) {
+    const uint32_t powers =
+        __vmaxu2(__byte_perm(bytes, 0, half == 0 ? 0x4140 : 0x4342) << 7, 0x00400040U);  // 0 is 2^-127
+    return Pair<DType::bf16>::multiply_add(powers, 0, powers);  // 255 reads as infinity, and becomes NaN here
+  }
+
+  Words<4> codes_[kGroups];
+  uint32_t scales_[kGroups];  ///< of rows r and r + 8
 };
 
 /// Fills wgmma's A operand for some steps in a row.
@@ -202,6 +248,8 @@ MATMILL_DEVICE auto decoder_for(const Slab& slab) {
     return Int4Decoder<kOperands, !kOperands.scales_slab_sums(kTokens)>(slab);
   } else if constexpr (is_e2m1(kOperands.encoding)) {
     return Fp4Decoder<kOperands, kTokens != 192>(slab);  // at that height alone, the branch costs 12%
+  } else if constexpr (is_microscaled(kOperands.encoding)) {
+    return Mxfp8Decoder<kOperands>(slab);
   } else {
     static_assert(!kOperands.weight_only() || is_fp8(kOperands.encoding));
     return Fp8Decoder<kOperands>(slab);

@@ -41,6 +41,12 @@ struct Pair {
     return result;
   }
 
+  static MATMILL_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) requires(!kHalf) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+  }
+
   static MATMILL_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
     uint32_t result;
     if constexpr (kHalf) {
@@ -57,6 +63,12 @@ MATMILL_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bit
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
+}
+
+MATMILL_DEVICE uint16_t half_of(uint32_t word, int half) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return half == 0 ? low : high;
 }
 
 /// Two FP8 codes as f16, which holds every one of them.

@@ -83,7 +83,8 @@ MATMILL_DEVICE Scaling scaling(const Tensor& tensor, int64_t batch, int64_t row,
       result.scale /= tensor.tensor_divisor;
       break;
     }
-    case Encoding::mxfp4: block = col / 32; break;
+    case Encoding::mxfp4:
+    case Encoding::mxfp8: block = col / 32; break;
   }
   result.scale *= element(tensor.scales, batch, row, block);
   return result;

@@ -30,9 +30,8 @@ struct GatherTokens {
       copy<uint8_t>(source, tokens.values.col_stride, target, tokens.cols, worker, workers);
     }
     if (scale_block(tokens).rows != 1) return;
-    copy<float>(static_cast<const float*>(tokens.scales.data) + token * tokens.scales.row_stride,
-                tokens.scales.col_stride, static_cast<float*>(slots.scales.data) + slot * slots.scales.row_stride,
-                scale_cols(tokens), worker, workers);
+    if (tokens.scales.type == DType::f32) return copy_scales<float>(token, slot, worker, workers);
+    copy_scales<uint8_t>(token, slot, worker, workers);
   }
 
  private:
@@ -44,6 +43,12 @@ struct GatherTokens {
     for (int64_t i = worker; i < count; i += workers) {
       static_cast<T*>(target)[i] = static_cast<const T*>(source)[i * stride];
     }
+  }
+
+  template <class T>
+  MATMILL_HD void copy_scales(int64_t token, int64_t slot, int worker, int workers) const {
+    copy<T>(static_cast<const T*>(tokens.scales.data) + token * tokens.scales.row_stride, tokens.scales.col_stride,
+            static_cast<T*>(slots.scales.data) + slot * slots.scales.row_stride, scale_cols(tokens), worker, workers);
   }
 };
 

@@ -73,6 +73,20 @@ struct Fp8Codec {
   }
 };
 
+struct Mxfp8Codec : Fp8Codec {
+  static MATMILL_HD int group_size(const Tensor& /*target*/) { return traits(Encoding::mxfp8).block.cols; }
+
+  static MATMILL_HD Scaling scaling(const Recipe& recipe, Range range) {
+    const Microscale scale = microscale(recipe.rule, range.above, largest_fp8(recipe.target.values.type));
+    return {decode_e8m0(scale.code), scale.multiplier};
+  }
+
+  static MATMILL_HD void store_scale(const Tensor& target, int64_t batch, int64_t row, int64_t col, Scaling scaling) {
+    static_cast<uint8_t*>(target.scales.data)[element_offset(target.scales, batch, row, col)] =
+        static_cast<uint8_t>(float_bits(scaling.scale) >> 23);
+  }
+};
+
 /// Spreads the 16 codes over a range that holds 0. The scale is rounded up, so no value is off by over half a step.
 struct Int4Codec {
   static constexpr bool kTwoSided = true;

@@ -71,26 +71,17 @@ struct DecodeBand {
 };
 
 /// Readers load all that a band needs at once. decode(i, values) gives the values of row i times their block scales.
-struct Fp8Reader {
+struct Fp8Band {
   static constexpr bool kHasTensorScale = false;
   Words<2> codes[DecodeBand::kRows];
   float scales[DecodeBand::kRows];
   bool e4m3;
 
-  MATMILL_DEVICE Fp8Reader(const Decoding& job, DecodeBand band) : e4m3(job.source.values.type == DType::e4m3) {
-    const Tensor& source = job.source;
-    const ScaleBlock block = scale_block(source);
-    const bool scaled = job.outer_scales || has_block_scales(source.encoding);
-    const float* scale =
-        static_cast<const float*>(source.scales.data) +
-        element_offset(source.scales, band.batch, block_of(band.first_row, block.rows), block_of(band.col, block.cols));
-    const int64_t stride = block.rows == 1 ? source.scales.row_stride : 0;  // a band lies within one 128x128 block
-    MATMILL_UNROLL
-    for (int i = 0; i < DecodeBand::kRows; ++i) {
-      const auto* first = static_cast<const uint8_t*>(source.values.data) + band.col + band.offset(source.values, i);
-      codes[i] = band.has_row(i) ? load_words<2>(first) : Words<2>{};
-      scales[i] = scaled && band.has_row(i) ? scale[DecodeBand::step(i) * stride] : 1.0F;
-    }
+  MATMILL_DEVICE explicit Fp8Band(const Tensor& source) : e4m3(source.values.type == DType::e4m3) {}
+
+  MATMILL_DEVICE void load_codes(const View& view, DecodeBand band, int i) {
+    const auto* first = static_cast<const uint8_t*>(view.data) + band.col + band.offset(view, i);
+    codes[i] = band.has_row(i) ? load_words<2>(first) : Words<2>{};
   }
 
   MATMILL_DEVICE void decode(int i, float (&values)[kChunk]) const {
@@ -101,6 +92,57 @@ struct Fp8Reader {
     } else {
       MATMILL_UNROLL
       for (int j = 0; j < kChunk; ++j) values[j] = exact_mul(decode_e5m2(code(j)), scales[i]);
+    }
+  }
+};
+
+/// For float32 scales.
+struct Fp8Reader : Fp8Band {
+  MATMILL_DEVICE Fp8Reader(const Decoding& job, DecodeBand band) : Fp8Band(job.source) {
+    const Tensor& source = job.source;
+    const ScaleBlock block = scale_block(source);
+    const bool scaled = job.outer_scales || has_block_scales(source.encoding);
+    const float* scale =
+        static_cast<const float*>(source.scales.data) +
+        element_offset(source.scales, band.batch, block_of(band.first_row, block.rows), block_of(band.col, block.cols));
+    const int64_t stride = block.rows == 1 ? source.scales.row_stride : 0;  // a band lies within one 128x128 block
+    MATMILL_UNROLL
+    for (int i = 0; i < DecodeBand::kRows; ++i) {
+      load_codes(source.values, band, i);
+      scales[i] = scaled && band.has_row(i) ? scale[DecodeBand::step(i) * stride] : 1.0F;
+    }
+  }
+};
+
+template <bool kPacked>
+struct Mxfp8Reader : Fp8Band {
+  MATMILL_DEVICE Mxfp8Reader(const Decoding& job, DecodeBand band) : Fp8Band(job.source) {
+    Tensor source = job.source;
+    source.encoding = Encoding::mxfp8;
+    source.packed = kPacked;
+    const Place scale = scale_place(source, band.batch, band.first_row, band.col);
+    MATMILL_UNROLL
+    for (int i = 0; i < DecodeBand::kRows; ++i) {
+      const int down = DecodeBand::step(i);
+      const int64_t step = kPacked ? packed::slab_layout(source).scale_index(down, 0) : down * source.scales.row_stride;
+      scales[i] = decode_e8m0(band.has_row(i) ? static_cast<const uint8_t*>(scale.data)[scale.offset + step] : 0);
+      if constexpr (!kPacked) load_codes(source.values, band, i);
+    }
+    if constexpr (kPacked) load_packed(value_place(source, band.batch, band.first_row, band.col));
+  }
+
+ private:
+  /// A word holds two columns of rows r and r + 8.
+  MATMILL_DEVICE void load_packed(Place first) {
+    const uint8_t* const bytes = static_cast<const uint8_t*>(first.data) + first.offset;
+    MATMILL_UNROLL
+    for (int i = 0; i < DecodeBand::kRows; ++i) {
+      const int pair = i / 2;
+      const int word = i % 2;
+      const uint32_t left = load_words<1>(bytes + packed::fp8_place(pair, 4 * word)).word[0];
+      const uint32_t right = load_words<1>(bytes + packed::fp8_place(pair, 4 * word + 2)).word[0];
+      codes[2 * pair].word[word] = (left & 0xFFFFU) | right << 16;
+      codes[2 * pair + 1].word[word] = left >> 16 | (right & 0xFFFF0000U);
     }
   }
 };

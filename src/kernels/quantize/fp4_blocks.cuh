@@ -64,11 +64,8 @@ MATMILL_HD float nvfp4_divisor(Rule rule, bool unbiased) {
 }
 
 MATMILL_HD Fp4Scale mxfp4_scale(Rule rule, uint32_t amax_bits) {
-  if (amax_bits >= kInfinityBits) return {0xFF, 0.0F, 0};
-  const bool floors = rule == Rule::ocp_floor;
-  const uint8_t code = floors ? static_cast<uint8_t>(greater(amax_bits >> 23, 2U) - 2)
-                              : encode_e8m0(exact_div(bits_float(amax_bits), fp4_top(rule, false)));
-  return {code, code == 0 && !floors ? 0.0F : decode_e8m0(static_cast<uint8_t>(254 - code)), 0};
+  const Microscale scale = microscale(rule, amax_bits, 6.0F);
+  return {scale.code, scale.multiplier, 0};
 }
 
 /// The tensor scale that nvfp4 stores. A smaller nonzero amax would make the multipliers overflow.

@@ -113,6 +113,28 @@ struct Pack {
   }
 };
 
+/// Between any two layouts of one-byte codes and scales. An item is a code of the target, padding included, and the
+/// scale that starts there.
+struct MoveFp8 {
+  Tensor source;
+  Tensor target;
+
+  [[nodiscard]] MATMILL_HD JobSize size() const {
+    if (!target.packed) return {target.batches, target.rows, target.cols};
+    return {target.batches, round_up(target.rows, packed::kSlabRows), round_up(target.cols, packed::kSlabCols)};
+  }
+
+  MATMILL_HD void operator()(int64_t batch, int64_t row, int64_t col) const {
+    const auto move = [&](Place to, Place from) {
+      const bool exists = row < source.rows && col < source.cols;
+      static_cast<uint8_t*>(to.data)[to.offset] = exists ? static_cast<const uint8_t*>(from.data)[from.offset] : 0;
+    };
+    move(value_place(target, batch, row, col), value_place(source, batch, row, col));
+    if ((col & (scale_block(source).cols - 1)) != 0) return;
+    move(scale_place(target, batch, row, col), scale_place(source, batch, row, col));
+  }
+};
+
 /// Between a tensor's one-byte scales and tiles of 128 rows by 4 scales. An item is a byte of the padded matrix.
 struct Swizzle {
   Tensor tensor;

@@ -15,6 +15,23 @@ MATMILL_HD constexpr bool is_four_over_six(Rule rule) {
   return contains(kSetOf<Rule::mse, Rule::mae, Rule::abs_max>, rule);
 }
 
+/// An E8M0 scale, and the multiplier that encodes with it.
+struct Microscale {
+  uint8_t code;
+  float multiplier;  ///< 0 for a block that is not finite, or too small for its rule
+};
+
+/// The scale of a block of an OCP format whose largest code is worth `largest`.
+MATMILL_HD Microscale microscale(Rule rule, uint32_t amax_bits, float largest) {
+  if (amax_bits >= kInfinityBits) return {0xFF, 0.0F};
+  const uint32_t top_exponent = (float_bits(largest) >> 23) - 127;
+  const float top = rule == Rule::static_4 ? power_of_two(static_cast<int>(top_exponent)) : largest;
+  const bool floors = rule == Rule::ocp_floor;
+  const uint8_t code = floors ? static_cast<uint8_t>(greater(amax_bits >> 23, top_exponent) - top_exponent)
+                              : encode_e8m0(exact_div(bits_float(amax_bits), top));
+  return {code, code == 0 && !floors ? 0.0F : decode_e8m0(static_cast<uint8_t>(254 - code))};
+}
+
 /// Floats whose largest magnitude is a batch's amax: one from the caller, or one from each block of a measuring pass.
 struct AmaxParts {
   float* data;  ///< [batches, count]
@@ -28,7 +45,7 @@ struct AmaxParts {
 struct Recipe {
   View source;  ///< of the target's shape
   Tensor target;
-  Rule rule;  ///< never automatic for nvfp4 and mxfp4
+  Rule rule;  ///< never automatic for nvfp4, mxfp4 and mxfp8
   bool stochastic;
   bool unbiased;
   bool hadamard;

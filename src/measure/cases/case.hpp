@@ -20,7 +20,8 @@ enum class Data {
   varied,       ///< normal, with magnitudes that differ between rows and blocks, so that a misplaced scale shows
   ones,         ///< every value and scale is 1, and the result is exact
   single_one,   ///< the weight is zero but for one element
-  every_scale,  ///< the rows of an FP4 weight run through its scale codes: for NVFP4, all 127 non-negative ones
+  every_scale,  ///< the rows of an FP4 or MXFP8 weight run through its scale codes: for NVFP4, all 127 non-negative
+                ///< ones
 };
 
 /// How an operand departs from the canonical layout. Distances are in elements.
@@ -83,7 +84,7 @@ struct Case {
   Encoding fp8_a16_encoding = Encoding::fp8_row;
   std::int32_t group_size = 128;
   bool asymmetric = false;
-  bool packed = true;  ///< for 4-bit weights
+  bool packed = true;  ///< for weights that have a packed layout
   Layout x;
   Layout w;
   Layout out;

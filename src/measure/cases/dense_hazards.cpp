@@ -24,7 +24,7 @@ Cases row_counts(bool /*small*/) {
 /// Far more tiles than the card has multiprocessors, and far fewer.
 Cases many_tiles(bool small) {
   Cases cases;
-  for (const Format format : {bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16}) {
+  for (const Format format : {bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16, mxfp8_a16}) {
     cases.push_back(dense(format, 5, small ? 2064 : 36880, 640));
     cases.push_back(dense(format, 40, 64, small ? 2176 : 16512));
   }
@@ -69,7 +69,7 @@ Cases odd_widths(bool /*small*/) {
 
 Cases strided_views(bool /*small*/) {
   Cases cases;
-  for (const Format format : {bf16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4}) {
+  for (const Format format : {bf16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4, mxfp8}) {
     const Case base = dense(format, 4, 192, 256);
     cases.push_back(with(base, [](Case& c) { c.x.padding = 128; }));
     cases.push_back(with(base, [](Case& c) { c.w.padding = c.out.padding = 32; }));
@@ -101,7 +101,7 @@ Cases transposes(bool /*small*/) {
 
 Cases batches(bool /*small*/) {
   Cases cases;
-  for (const Format format : {fp32, bf16, fp8_tensor, fp8_row, fp8_block, int4, nvfp4}) {
+  for (const Format format : {fp32, bf16, fp8_tensor, fp8_row, fp8_block, int4, nvfp4, mxfp8}) {
     const Case base = with(dense(format, 20, 144, 256), [](Case& c) { c.batches = 3; });
     cases.push_back(with(base, [](Case& c) { c.bias_type = DType::bf16; }));
     cases.push_back(with(base, [](Case& c) { c.broadcast_w = true; }));
@@ -127,7 +127,7 @@ Cases output_types(bool /*small*/) {
 
 Cases e5m2(bool /*small*/) {
   Cases cases;
-  for (const Format format : {fp8_tensor, fp8_row, fp8_block}) {
+  for (const Format format : {fp8_tensor, fp8_row, fp8_block, mxfp8}) {
     const Case base = dense(format, 24, 256, 384);
     cases.push_back(with(base, [](Case& c) { c.x_fp8_type = DType::e5m2; }));
     cases.push_back(with(base, [](Case& c) { c.w_fp8_type = DType::e5m2; }));
@@ -154,12 +154,12 @@ Cases weight_only(bool /*small*/) {
     for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_block}) {
       cases.push_back(with(base(fp8_a16), [&](Case& c) { c.fp8_a16_encoding = encoding; }));
     }
-    for (const Format format : {nvfp4_a16, mxfp4_a16}) cases.push_back(base(format));
-    for (const Format format : {int4, nvfp4_a16, mxfp4_a16}) {
+    for (const Format format : {nvfp4_a16, mxfp4_a16, mxfp8_a16}) cases.push_back(base(format));
+    for (const Format format : {int4, nvfp4_a16, mxfp4_a16, mxfp8_a16}) {
       cases.push_back(with(base(format), [](Case& c) { c.packed = false; }));
     }
   }
-  for (const Format format : {nvfp4, mxfp4}) {
+  for (const Format format : {nvfp4, mxfp4, mxfp8}) {
     cases.push_back(with(dense(format, 128, 256, 512), [](Case& c) { c.packed = false; }));
   }
   return cases;
@@ -167,7 +167,7 @@ Cases weight_only(bool /*small*/) {
 
 Cases nan_rows(bool /*small*/) {
   Cases cases;
-  for (const Format format : {fp32, bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16}) {
+  for (const Format format : {fp32, bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp8, mxfp8_a16}) {
     cases.push_back(with(dense(format, 13, 144, 336), [](Case& c) { c.nan_row = 5; }));
   }
   return cases;
@@ -175,7 +175,7 @@ Cases nan_rows(bool /*small*/) {
 
 Cases zero_blocks(bool /*small*/) {
   Cases cases;
-  for (const Format format : {fp8_tensor, fp8_row, fp8_block, int4, nvfp4, mxfp4, nvfp4_a16, mxfp4_a16}) {
+  for (const Format format : {fp8_tensor, fp8_row, fp8_block, int4, nvfp4, mxfp4, mxfp8, nvfp4_a16, mxfp4_a16}) {
     cases.push_back(with(dense(format, 16, 256, 256), [](Case& c) { c.data = Data::single_one; }));
   }
   return cases;
@@ -206,10 +206,12 @@ Cases tiny_scales(bool /*small*/) {
   Cases cases = {base, with(base, [](Case& c) { c.activation_type = DType::f16; }),
                  with(base, [](Case& c) { c.format = nvfp4; })};
   for (const int64_t m : {8, 100, 190, 250}) {
-    cases.push_back(with(base, [&](Case& c) {
-      c.format = mxfp4_a16;
-      c.m = m;
-    }));
+    for (const Format format : {mxfp4_a16, mxfp8_a16}) {
+      cases.push_back(with(base, [&](Case& c) {
+        c.format = format;
+        c.m = m;
+      }));
+    }
   }
   return cases;
 }

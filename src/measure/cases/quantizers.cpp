@@ -8,7 +8,7 @@
 namespace matmill::measure {
 
 std::span<const Quantizer> quantizers() {
-  static constexpr std::array<Quantizer, 13> kQuantizers = {{
+  static constexpr auto kQuantizers = std::to_array<Quantizer>({
       {"fp8-tensor", Format::fp8_tensor, Encoding::fp8_tensor},
       {"fp8-row", Format::fp8_row, Encoding::fp8_row},
       {"fp8-group", Format::fp8_block, Encoding::fp8_group},
@@ -21,8 +21,10 @@ std::span<const Quantizer> quantizers() {
       {"mxfp4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_6},
       {"mxfp4-static4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_4},
       {"mxfp4-ocp", Format::mxfp4, Encoding::mxfp4, ScaleRule::ocp_floor},
+      {"mxfp8", Format::mxfp8, Encoding::mxfp8, ScaleRule::static_6},
+      {"mxfp8-ocp", Format::mxfp8, Encoding::mxfp8, ScaleRule::ocp_floor},
       {"int4", Format::int4, Encoding::int4},
-  }};
+  });
   return kQuantizers;
 }
 

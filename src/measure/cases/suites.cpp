@@ -89,7 +89,7 @@ class Builder {
 
   void decode() {
     for (const Format format :
-         formats({bf16, fp16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16})) {
+         formats({bf16, fp16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16, mxfp8_a16})) {
       decode_cases("decode", format, kDecode, {1, 16, 64, 256});
     }
   }

@@ -66,7 +66,7 @@ double measure_flops_per_us(const Stream& stream, Format format) {
 Format arithmetic_of(Format format, int compute_capability) {
   if (format == Format::fp32 || format == Format::tf32) return format;
   if (multiplies_in_fp8(format) && compute_capability >= 89) return Format::fp8_tensor;
-  return format == Format::nvfp4 && compute_capability >= 100 ? format : Format::bf16;
+  return (format == Format::nvfp4 || format == Format::mxfp8) && compute_capability >= 100 ? format : Format::bf16;
 }
 
 double& Roofline::flops_per_us(const Case& spec) {

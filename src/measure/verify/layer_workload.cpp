@@ -108,7 +108,7 @@ LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies
   problem.topk_weights = upload_weights(memory, spec.routing, topk_weights_);
   problem.expert_map = memory.upload(spec.routing.expert_map);
   problem.global_experts = static_cast<int32_t>(spec.routing.expert_map.size());
-  problem.quantize_activations = spec.format != Format::fp8_a16;
+  problem.quantize_activations = !is_weight_only(spec.format);
   problem.options = spec.options;
   problem.activation = spec.epilogue.activation;
   problem.swiglu = spec.epilogue.swiglu;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/parts.hpp"
+#include "matmill/quantize.hpp"
 #include "measure/cases/case.hpp"
 #include "measure/verify/memory.hpp"
 #include "runtime/kernel.hpp"

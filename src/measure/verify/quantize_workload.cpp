@@ -7,11 +7,13 @@
 namespace matmill::measure {
 namespace {
 
-/// The radius is the element's scale. FP8 errs by half a step; 4-bit codes by one unit, or two where OCP's rule clips.
+/// The radius is the element's scale. FP8 errs by half a step and 4-bit codes by one unit; twice that where a rule
+/// clips.
 Bound element_bound(const Quantizer& quantizer) {
   constexpr double kSlack = 1.001;  // for the float32 arithmetic of encoding and decoding
-  if (is_fp8(quantizer.encoding)) return {.relative = 0x1p-4 * kSlack, .radial = 0x1p-10 * kSlack};
-  return {.radial = (quantizer.rule == ScaleRule::ocp_floor ? 2 : 1) * kSlack};
+  const bool clips = quantizer.rule == ScaleRule::ocp_floor;
+  if (is_fp8(quantizer.encoding)) return {.relative = (clips ? 0x1p-3 : 0x1p-4) * kSlack, .radial = 0x1p-10 * kSlack};
+  return {.radial = (clips ? 2 : 1) * kSlack};
 }
 
 /// Scales that are too large would pass element_bound(). On normal data right ones give 0.027, and 0.08 to 0.145.

@@ -30,6 +30,10 @@ void load_codes(const View& view, int64_t offset, std::span<float> values, Decod
   for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = decode(codes[i * stride]);
 }
 
+const std::array<float, 256>& fp8_values(DType type) {
+  return type == DType::e4m3 ? code_values<DType::e4m3>() : code_values<DType::e5m2>();
+}
+
 void load_values(const View& view, int64_t offset, std::span<float> values) {
   if (view.type == DType::f32) {
     load_codes<float>(view, offset, values, [](float value) { return value; });
@@ -38,7 +42,7 @@ void load_values(const View& view, int64_t offset, std::span<float> values) {
   } else if (view.type == DType::f16) {
     load_codes<uint16_t>(view, offset, values, [](uint16_t code) { return decode_f16(code); });
   } else {
-    const auto& table = view.type == DType::e4m3 ? code_values<DType::e4m3>() : code_values<DType::e5m2>();
+    const auto& table = fp8_values(view.type);
     load_codes<uint8_t>(view, offset, values, [&](uint8_t code) { return table[code]; });
   }
 }
@@ -60,16 +64,30 @@ void load_four_bit_run(const Tensor& tensor, int64_t batch, int64_t row, int64_t
   }
 }
 
+/// Likewise.
+void load_packed_fp8_run(const Tensor& tensor, int64_t batch, int64_t row, int64_t col, std::span<float> values) {
+  const auto& table = fp8_values(tensor.values.type);
+  const Place first = value_place(tensor, batch, row, col);
+  const uint8_t* codes = static_cast<const uint8_t*>(first.data) + first.offset;
+  for (int i = 0; i < std::ssize(values); ++i) values[i] = table[codes[packed::fp8_place(0, i)]];
+}
+
 }  // namespace
 
 void decode_row(const Tensor& tensor, int64_t batch, int64_t row, int64_t first_col, std::span<float> values) {
   const bool four_bit = is_four_bit(tensor.encoding);
-  if (!four_bit) load_values(tensor.values, element_offset(tensor.values, batch, row, first_col), values);
+  if (!four_bit && !tensor.packed) {
+    load_values(tensor.values, element_offset(tensor.values, batch, row, first_col), values);
+  }
   if (!has_block_scales(tensor.encoding)) return;
   for (std::size_t done = 0; done < values.size(); done += kSmallestBlock) {
     const std::span run = values.subspan(done, lesser(kSmallestBlock, values.size() - done));
     const int64_t col = first_col + static_cast<int64_t>(done);
-    if (four_bit) load_four_bit_run(tensor, batch, row, col, run);
+    if (four_bit) {
+      load_four_bit_run(tensor, batch, row, col, run);
+    } else if (tensor.packed) {
+      load_packed_fp8_run(tensor, batch, row, col, run);
+    }
     const float scale = block_scale(tensor, batch, row, col);
     for (float& value : run) value *= scale;
   }

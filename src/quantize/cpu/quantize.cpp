@@ -100,6 +100,7 @@ void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions&
     case Encoding::fp8_row:
     case Encoding::fp8_group:
     case Encoding::fp8_block: quantize_blocks<Fp8Codec>(recipe); break;
+    case Encoding::mxfp8: quantize_blocks<Mxfp8Codec>(recipe); break;
     case Encoding::plain: break;
   }
 }

@@ -21,7 +21,8 @@ constexpr RuleChoice rule_choice(Encoding encoding) {
     case Encoding::fp8_group:
     case Encoding::fp8_block: return {kSetOf<ue8m0, deepgemm_2025>};
     case Encoding::nvfp4: return {kSetOf<static_6, static_4, mse, mae, abs_max>, mse};
-    case Encoding::mxfp4: return {kSetOf<static_6, static_4, ocp_floor>, static_6};
+    case Encoding::mxfp4:
+    case Encoding::mxfp8: return {kSetOf<static_6, static_4, ocp_floor>, static_6};
     case Encoding::plain:
     case Encoding::fp8_tensor:
     case Encoding::int4: break;
