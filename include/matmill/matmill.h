@@ -286,7 +286,8 @@ enum {
   MATMILL_SCALE_ABS_MAX,
   MATMILL_SCALE_OCP_FLOOR,
   MATMILL_SCALE_UE8M0,
-  MATMILL_SCALE_DEEPGEMM_2025
+  MATMILL_SCALE_DEEPGEMM_2025,
+  MATMILL_SCALE_SEARCH
 };
 
 typedef int32_t matmill_rounding;
@@ -310,7 +311,9 @@ typedef struct matmill_quantize_options {
   int32_t transpose;
   int32_t hadamard;
   int32_t square_blocks;
-  int32_t reserved[13];
+  int32_t importance_per_batch;
+  const float* importance;
+  int32_t reserved[10];
 } matmill_quantize_options;
 
 matmill_status matmill_describe_quantized(const matmill_storage* storage, const matmill_tensor* source,

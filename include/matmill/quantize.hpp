@@ -24,6 +24,7 @@ enum class ScaleRule : std::int32_t {
   ocp_floor,      ///< mxfp4, mxfp8: the OCP rule, which can clip
   ue8m0,          ///< fp8-row, -group and -block: scales are rounded up to powers of two
   deepgemm_2025,  ///< fp8-row, -group and -block: values are multiplied by (1 / amax) * 448
+  search,         ///< nvfp4, mxfp4, int4: of several scales, the one with the least squared error; see `importance`
 };
 
 enum class Rounding : std::int32_t {
@@ -52,6 +53,10 @@ struct QuantizeOptions {
   /// nvfp4, fp8-tensor: [batches] on the call's device, used instead of measuring. Larger values saturate.
   const float* amax = nullptr;
   DelayedScaling delayed;
+  /// For ScaleRule::search: how much a squared error counts in each of the target's columns, such as the mean square
+  /// of the activations that it meets. [cols] on the call's device, finite and not negative; null counts all alike.
+  const float* importance = nullptr;
+  bool importance_per_batch = false;  ///< it is [batches, cols]
 };
 
 /// The canonical target for quantizing `source`, with null pointers: describe() with the shape that the options give

@@ -14,7 +14,7 @@ constexpr bool same(Enum value, int constant) {
 static_assert(same(DType::i64, MATMILL_I64) && same(kEncodings.back(), MATMILL_ENCODING_MXFP8));
 static_assert(same(Backend::mma, MATMILL_BACKEND_MMA) && same(Grouping::masked, MATMILL_GROUPING_MASKED));
 static_assert(same(Activation::reglu2, MATMILL_ACTIVATION_REGLU2));
-static_assert(same(ScaleRule::deepgemm_2025, MATMILL_SCALE_DEEPGEMM_2025));
+static_assert(same(ScaleRule::search, MATMILL_SCALE_SEARCH));
 static_assert(same(Rounding::stochastic_unbiased, MATMILL_ROUND_STOCHASTIC_UNBIASED));
 static_assert(same(ErrorCode::internal, MATMILL_INTERNAL) && Device::cpu().index == MATMILL_CPU);
 
@@ -214,7 +214,9 @@ QuantizeOptions from_c(const matmill_quantize_options& options) {
           .hadamard = options.hadamard != 0,
           .square_blocks = options.square_blocks != 0,
           .amax = options.amax,
-          .delayed = from_c(options.delayed)};
+          .delayed = from_c(options.delayed),
+          .importance = options.importance,
+          .importance_per_batch = options.importance_per_batch != 0};
 }
 
 }  // namespace matmill

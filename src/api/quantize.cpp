@@ -38,6 +38,32 @@ void validate_delayed(const QuantizeOptions& options) {
           delayed.margin, kLargestMargin);
 }
 
+void validate_search(const QuantizeOptions& options) {
+  const bool searches = options.scale_rule == ScaleRule::search;
+  require(!searches || options.rounding == Rounding::nearest,
+          "the search rule judges scales by rounding to nearest; leave out either it or {} rounding",
+          name(options.rounding));
+  if (options.importance == nullptr) return;
+  require(searches, "importance guides only the search rule, not {}; ask for that rule, or leave it out",
+          name(options.scale_rule));
+  require(
+      !options.hadamard,
+      "the Hadamard transform mixes the columns, so they have no importance of their own; leave out one of the two");
+  require(is_aligned(options.importance, sizeof(float)),
+          "importance holds floats; its address needs a multiple of 4 bytes");
+}
+
+/// A GPU's memory cannot be read without waiting for it.
+void validate_importance_on_cpu(const Tensor& target, const QuantizeOptions& options) {
+  const int64_t count =
+      options.importance == nullptr ? 0 : (options.importance_per_batch ? target.batches : 1) * target.cols;
+  for (int64_t i = 0; i < count; ++i) {
+    const float weight = options.importance[i];
+    require(is_finite(weight) && weight >= 0, "importance is {} for column {}; it must be finite and not negative",
+            weight, i % target.cols);
+  }
+}
+
 void validate_options(const Tensor& target, const QuantizeOptions& options) {
   const Encoding encoding = target.encoding;
   require(encoding != Encoding::plain, "the target is plain; quantize needs an FP8 or 4-bit encoding");
@@ -60,6 +86,7 @@ void validate_options(const Tensor& target, const QuantizeOptions& options) {
               is_aligned(options.delayed.amax_history, sizeof(float)),
           "amax, delayed.scale and delayed.amax_history hold floats; their addresses need a multiple of 4 bytes");
   validate_delayed(options);
+  validate_search(options);
 }
 
 void validate_plain(const Tensor& tensor, std::string_view role, std::string_view way_out) {
@@ -185,6 +212,7 @@ void quantize(Device device, const Tensor& source, const Tensor& target, const Q
   written.require_apart(options.delayed.scale, source.batches, "the delayed scale");
   written.require_apart(options.delayed.amax_history, source.batches * options.delayed.history_length,
                         "the amax history");
+  if (device.is_cpu()) validate_importance_on_cpu(target, options);
   const Context aligned = with_aligned_workspace(context, quantizing::quantize_workspace_bytes(device, target, options),
                                                  "quantize_workspace_bytes()");
   const DeviceScope scope(device);

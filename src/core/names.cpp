@@ -51,7 +51,7 @@ std::string_view name(Activation activation) {
 
 std::string_view name(ScaleRule rule) {
   static constexpr auto kNames = std::to_array<std::string_view>(
-      {"automatic", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025"});
+      {"automatic", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025", "search"});
   return pick(kNames, rule);
 }
 

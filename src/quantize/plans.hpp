@@ -93,7 +93,9 @@ class QuantizePlan {
       case Encoding::fp8_row: return rows<Fp8Codec, Chunk>();
       case Encoding::fp8_group: return groups<Fp8Codec, Chunk>();
       case Encoding::fp8_block: return squares<Chunk>();
-      case Encoding::int4: return target().group_size == 0 ? rows<Int4Codec, Chunk>() : groups<Int4Codec, Chunk>();
+      case Encoding::int4:
+        if (recipe().rule == Rule::search) return launch_job(launch_, kernels::SearchInt4{recipe()});
+        return target().group_size == 0 ? rows<Int4Codec, Chunk>() : groups<Int4Codec, Chunk>();
       case Encoding::nvfp4:
       case Encoding::mxfp4: return fp4(Chunk{});
       case Encoding::mxfp8: return groups<Mxfp8Codec, Chunk>();
@@ -145,17 +147,20 @@ class QuantizePlan {
   template <DType kType>
   void fp4(DenseChunk<kType> /*dense*/) {
     using kernels::FastNvfp4;
-    if (recipe().stochastic || recipe().hadamard || recipe().square_blocks ||
+    if (recipe().stochastic || recipe().hadamard || recipe().square_blocks || recipe().importance.data != nullptr ||
         target().cols % scale_block(target()).cols != 0 || !has_dense_rows(target().values, target(), kRun)) {
       return fp4(AnyChunk{});
     }
-    if (is_microscaled(target().encoding)) return dense_fp4<kernels::FastMxfp4, kType>();
+    if (is_microscaled(target().encoding)) {
+      return recipe().rule == Rule::search ? fp4(AnyChunk{}) : dense_fp4<kernels::FastMxfp4, kType>();
+    }
     switch (recipe().rule) {
       case Rule::static_6: return dense_fp4<FastNvfp4<Rule::static_6>, kType>();
       case Rule::static_4: return dense_fp4<FastNvfp4<Rule::static_4>, kType>();
       case Rule::mae: return dense_fp4<FastNvfp4<Rule::mae>, kType>();
       case Rule::abs_max: return dense_fp4<FastNvfp4<Rule::abs_max>, kType>();
       case Rule::mse: return dense_fp4<FastNvfp4<Rule::mse>, kType>();
+      case Rule::search: return dense_fp4<FastNvfp4<Rule::search>, kType>();
       case Rule::automatic:
       case Rule::ocp_floor:
       case Rule::ue8m0:

@@ -108,7 +108,9 @@ inline std::vector<Storage> quantized_storages() {
           {.encoding = Encoding::int4, .type = DType::f16, .group_size = 64},
           {.encoding = Encoding::int4, .group_size = 0, .asymmetric = true},
           {.encoding = Encoding::nvfp4},
-          {.encoding = Encoding::mxfp4}};
+          {.encoding = Encoding::mxfp4},
+          {.encoding = Encoding::mxfp8},
+          {.encoding = Encoding::mxfp8, .fp8_type = DType::e5m2}};
 }
 
 inline testing::Message describe_for_failure(const Tensor& tensor) {

@@ -52,8 +52,8 @@ HostTensor make_values(const Tensor& description, Data data) {
 std::vector<QuantizeOptions> options_for(Encoding encoding) {
   using enum ScaleRule;
   std::vector<ScaleRule> rules = {automatic};
-  if (encoding == Encoding::nvfp4) rules = {static_6, static_4, mse, mae, abs_max};
-  if (encoding == Encoding::mxfp4) rules = {static_6, static_4, ocp_floor};
+  if (encoding == Encoding::nvfp4) rules = {static_6, static_4, mse, mae, abs_max, search};
+  if (is_microscaled(encoding)) rules = {static_6, static_4, ocp_floor};
   if (encoding == Encoding::fp8_group) rules = {automatic, ue8m0, deepgemm_2025};
   std::vector<QuantizeOptions> all(rules.size());
   std::ranges::transform(rules, all.begin(), with_rule);
@@ -196,6 +196,24 @@ TEST_P(Kernels, QuantizeWithFp4Options) {
       options.seed = 7;
       SCOPED_TRACE(chosen);
       expect_same_quantized(source, describe_quantized({.encoding = encoding}, source, options), options);
+    }
+  }
+}
+
+TEST_P(Kernels, SearchForScales) {
+  for (const auto& [cols, data] :
+       {std::pair{160, Data::hard}, {141, Data::non_finite}, {64, Data::tiny}, {64, Data::huge}}) {
+    const HostTensor source = make_values(plain(DType::bf16, 2, 5, cols), data);
+    std::vector<float> importance(2 * source->cols);
+    for (std::size_t i = 0; i < importance.size(); ++i) importance[i] = static_cast<float>(i * i % 23) / 3;
+    for (const Storage& storage : quantized_storages()) {
+      if (!is_four_bit(storage.encoding)) continue;
+      QuantizeOptions options = with_rule(ScaleRule::search);
+      const Tensor target = describe_quantized(storage, source, options);
+      expect_same_quantized(source, target, options);
+      options.importance = importance.data();
+      options.importance_per_batch = cols != 64;
+      expect_same_quantized(source, target, options);
     }
   }
 }
@@ -352,6 +370,8 @@ TEST(FastArithmetic, FourOverSixChoosesAsDefined) {
   expect_shortcuts_change_no_bits<Rule::mae>();
   expect_shortcuts_change_no_bits<Rule::abs_max>();
 }
+
+TEST(FastArithmetic, TheSearchChoosesAsDefined) { expect_shortcuts_change_no_bits<Rule::search>(); }
 
 TEST(FastArithmetic, RoundsToE2m1AroundEveryBoundary) {
   for (int quarters = 1; quarters < 28; ++quarters) {

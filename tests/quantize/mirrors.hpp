@@ -36,13 +36,16 @@ class Mirrors {
   std::vector<Entry> entries_;
 };
 
-/// The workspace is misaligned and holds NaNs. options.amax is on the host, as is the delayed state.
+/// The workspace is misaligned and holds NaNs. The arrays of the options are on the host.
 inline void quantize_on(Device device, const HostTensor& source, const HostTensor& target, QuantizeOptions options) {
   Mirrors mirrors(device);
   const auto mirror = [&](const float* array, int64_t per_batch) {
     return mirrors.of(std::span(const_cast<float*>(array), array == nullptr ? 0 : target->batches * per_batch));
   };
   options.amax = mirror(options.amax, 1);
+  const int64_t weights = (options.importance_per_batch ? target->batches : 1) * target->cols;
+  options.importance =
+      mirrors.of(std::span(const_cast<float*>(options.importance), options.importance == nullptr ? 0 : weights));
   options.delayed.scale = mirror(options.delayed.scale, 1);
   options.delayed.amax_history = mirror(options.delayed.amax_history, options.delayed.history_length);
   std::vector<uint8_t> workspace(quantize_workspace_bytes(device, source, target, options) + 1, 0xFF);

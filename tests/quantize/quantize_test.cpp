@@ -191,7 +191,7 @@ TEST(Pack, KeepsEveryBitAndCanBeRefilled) {
     const HostTensor packed = packed_copy(quantized(normal_values(shape, 2), storage));
     pack(Device::cpu(), weight, packed);
     SCOPED_TRACE(describe_for_failure(packed));
-    EXPECT_EQ(packed->packed, is_four_bit(storage.encoding));
+    EXPECT_EQ(packed->packed, traits(storage.encoding).packs);
     weight.for_each(
         [&](int64_t b, int64_t row, int64_t col) { ASSERT_EQ(packed.at(b, row, col), weight.at(b, row, col)); });
     const HostTensor restored(describe_unpacked(packed));

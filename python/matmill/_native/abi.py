@@ -11,7 +11,7 @@ TYPES = ("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "u4", "e8m0", "u8", "i32"
 BACKENDS = ("auto", "hopper", "cublaslt", "generic", "cpu", "mma")
 GROUPINGS = ("none", "offsets", "starts", "ends", "aligned", "masked")
 ACTIVATIONS = ("none", "gelu", "gelu-tanh", "swiglu", "silu", "relu2", "geglu", "geglu-tanh", "reglu2")
-SCALE_RULES = ("auto", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025")
+SCALE_RULES = ("auto", "static_6", "static_4", "mse", "mae", "abs_max", "ocp_floor", "ue8m0", "deepgemm_2025", "search")
 ROUNDINGS = ("nearest", "stochastic", "stochastic_unbiased")
 CPU = -1
 
@@ -129,8 +129,9 @@ class QuantizeOptions(Structure):
         ("seed", c_uint64),
         ("amax", c_void_p),
         ("delayed", DelayedScaling),
-        *_fields(c_int32, "transpose hadamard square_blocks"),
-        ("reserved", c_int32 * 13),
+        *_fields(c_int32, "transpose hadamard square_blocks importance_per_batch"),
+        ("importance", c_void_p),
+        ("reserved", c_int32 * 10),
     )
 
 

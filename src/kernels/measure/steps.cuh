@@ -118,13 +118,15 @@ struct CompareQuantized {
   Tensor source;
   Tensor quantized;
   Bound bound;
+  const float* importance;  ///< optional: each column's weight in the sums of squares
 
   MATMILL_DEVICE void operator()(int64_t index, Tally& tally) const {
     const Position at = position_of(index, source.rows, source.cols);
     const double original = specified::element(source.values, at.batch, at.row, at.col);
     const auto decoded = static_cast<float>(specified::element(quantized, at.batch, at.row, at.col));
     const double scale = absolute(specified::scaling(quantized, at.batch, at.row, at.col).scale);
-    tally.judge(index, decoded, original, bound.tolerance(original, scale));
+    const float weight = importance == nullptr ? 1.0F : square_root(importance[at.col]);
+    tally.judge(index, decoded * weight, original * weight, bound.tolerance(original, scale) * weight);
     tally.checksum += random_bits(float_bits(decoded), index);
   }
 };

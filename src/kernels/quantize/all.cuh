@@ -6,3 +6,4 @@
 #include "kernels/quantize/quantize_blocks.cuh"
 #include "kernels/quantize/quantize_fp4.cuh"
 #include "kernels/quantize/quantize_tensor.cuh"
+#include "kernels/quantize/search_int4.cuh"

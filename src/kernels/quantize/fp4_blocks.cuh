@@ -12,6 +12,8 @@ struct Fp4Run {
   float values[kRun];
   bool stochastic;
   uint64_t counter;
+  const float* importance;  ///< optional: of the first `cols` values; the others are padding
+  int cols;
 };
 
 /// One way to scale a block.
@@ -52,20 +54,84 @@ MATMILL_HD kernels::Words<2> encode_run(const Fp4Run& run, Fp4Scale scale) {
   return codes;
 }
 
+/// The E2M1 magnitude nearest to a size below 7. The last bit of 2^22 times a number is worth one step at that number,
+/// and below 2 the step stays 0.5. The products are exact, so fusing them changes no bit.
+MATMILL_HD float nearest_e2m1(float size) {
+#if MATMILL_ARCH
+  const float anchor = fmaxf(size, 1.5F);
+  return exact_fma(anchor, 0x1p22F, exact_fma(anchor, -0x1p22F, size));
+#else
+  const float anchor = greater(size, 1.5F) * 0x1p22F;
+  return size - anchor + anchor;
+#endif
+}
+
+/// Adds a run's weighted squared errors, in units of its scale. Without `clips`, scaled values must be below 7.
+MATMILL_HD float add_scaled_errors(float total, const Fp4Run& run, float multiplier, bool clips) {
+  float errors[kRun];
+  MATMILL_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    const float size = exact_mul(magnitude(run.values[i]), multiplier);
+    errors[i] = exact_add(nearest_e2m1(clips ? lesser(size, 6.0F) : size), -size);
+  }
+  MATMILL_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    const bool weighs = run.importance != nullptr && i < run.cols;
+    total = exact_fma(weighs ? exact_mul(errors[i], run.importance[i]) : errors[i], errors[i], total);
+  }
+  return total;
+}
+
+/// Keeps the best of the scales that it is shown, largest first; a tie keeps the larger.
+struct ScaleSearch {
+  Fp4Scale best = {};
+  float least = 0;
+  bool empty = true;
+
+  /// `size` is the scale, in any unit that all candidates share.
+  MATMILL_HD void consider(Fp4Scale scale, float size, float scaled_errors) {
+    const float error = exact_mul(scaled_errors, exact_mul(size, size));
+    if (empty || error < least) *this = {scale, error, false};
+  }
+
+  /// for_each_run(visit) calls visit(run) for each run of the block.
+  template <class ForEachRun>
+  MATMILL_HD void score(Fp4Scale scale, float size, ForEachRun for_each_run) {
+    float errors = 0;
+    for_each_run([&](const Fp4Run& run) { errors = add_scaled_errors(errors, run, scale.multiplier, true); });
+    consider(scale, size, errors);
+  }
+};
+
 /// What a block's amax maps to.
 MATMILL_HD float fp4_top(Rule rule, bool unbiased) {
   const float top = rule == Rule::static_4 ? 4.0F : 6.0F;
   return unbiased ? exact_mul(top, 16.0F / 17.0F) : top;
 }
 
-/// Four Over Six keeps its scales to 256, which leaves room for the second candidate's.
+/// Four Over Six and the search keep the first scale to 256, which leaves room for the larger candidates.
 MATMILL_HD float nvfp4_divisor(Rule rule, bool unbiased) {
-  return exact_mul(fp4_top(rule, unbiased), is_four_over_six(rule) ? 256.0F : 448.0F);
+  return exact_mul(fp4_top(rule, unbiased), is_four_over_six(rule) || rule == Rule::search ? 256.0F : 448.0F);
 }
 
 MATMILL_HD Fp4Scale mxfp4_scale(Rule rule, uint32_t amax_bits) {
   const Microscale scale = microscale(rule, amax_bits, 6.0F);
   return {scale.code, scale.multiplier, 0};
+}
+
+/// Tries the least scale that does not clip, its half and its quarter.
+template <class ForEachRun>
+MATMILL_HD Fp4Scale search_mxfp4_scale(uint32_t amax_bits, ForEachRun for_each_run) {
+  const Fp4Scale widest = mxfp4_scale(Rule::static_6, amax_bits);
+  if (widest.multiplier == 0) return widest;
+  ScaleSearch search;
+  MATMILL_ROLLED
+  for (int less = 0; less < lesser<int>(3, widest.code); ++less) {
+    const Fp4Scale scale = {static_cast<uint8_t>(widest.code - less), exact_mul(widest.multiplier, power_of_two(less)),
+                            0};
+    search.score(scale, power_of_two(-less), for_each_run);
+  }
+  return search.best;
 }
 
 /// The tensor scale that nvfp4 stores. A smaller nonzero amax would make the multipliers overflow.
@@ -80,6 +146,9 @@ MATMILL_HD float accumulate_error(Rule rule, float total, float error) {
 
 /// What the blocks of one nvfp4 batch share.
 struct Nvfp4Scaler {
+  /// The search tries one scale of each mantissa. On normal data, more find nothing better.
+  static constexpr int kSearched = 8;
+
   Rule rule;
   float top;
   float divisor;
@@ -98,9 +167,22 @@ struct Nvfp4Scaler {
     return exact_mul(exact_div(bits_float(lesser(amax_bits, float_bits(kLargestFloat))), top), gain);
   }
 
+  [[nodiscard]] MATMILL_HD float multiplier_for(uint8_t code) const {
+    return exact_reciprocal(exact_mul(unit, decode_e4m3(code)));
+  }
+
   [[nodiscard]] MATMILL_HD Fp4Scale candidate(float ideal, int index) const {
     const uint8_t code = encode_e4m3(index == 0 ? ideal : exact_mul(ideal, 1.5F));
-    return {code, code == 0 ? 0.0F : exact_reciprocal(exact_mul(unit, decode_e4m3(code))), index};
+    return {code, code == 0 ? 0.0F : multiplier_for(code), index};
+  }
+
+  /// The search's candidates are consecutive codes from about 8/9 of the ideal scale, so they include Four Over Six's.
+  [[nodiscard]] MATMILL_HD Fp4Scale searched(float ideal, int index) const {
+    constexpr int kLargestCode = 0x7E;
+    const int lowest =
+        lesser(greater<int>(encode_e4m3(exact_mul(ideal, 8.0F / 9.0F)), 1), kLargestCode + 1 - kSearched);
+    const auto code = static_cast<uint8_t>(lowest + index);
+    return {code, multiplier_for(code), 0};
   }
 
   [[nodiscard]] MATMILL_HD float add_errors(float total, const Fp4Run& run, Fp4Scale scale) const {
@@ -117,6 +199,15 @@ struct Nvfp4Scaler {
   template <class ForEachRun>
   [[nodiscard]] MATMILL_HD Fp4Scale choose(uint32_t amax_bits, ForEachRun for_each_run) const {
     const float ideal = ideal_scale(amax_bits);
+    if (rule == Rule::search && ideal != 0) {
+      ScaleSearch search;
+      MATMILL_ROLLED
+      for (int index = kSearched - 1; index >= 0; --index) {
+        const Fp4Scale scale = searched(ideal, index);
+        search.score(scale, decode_e4m3(scale.code), for_each_run);
+      }
+      return search.best;
+    }
     Fp4Scale best = candidate(ideal, 0);
     if (!is_four_over_six(rule)) return best;
     float least = 0;
@@ -200,17 +291,20 @@ struct QuantizeFp4Blocks {
     MATMILL_HD void load() {
       load_values(recipe.source, Cursor::at(recipe, batch, row, col), run.values);
       if (recipe.hadamard) rotate(run.values, recipe.source.type);
+      run.importance = recipe.importance.from(batch, col);
+      run.cols = static_cast<int>(first_col + cols - col);
       run.stochastic = recipe.stochastic;
       run.counter = scramble(recipe.seed + 1) + (batch * recipe.target.rows + row) * recipe.target.cols + col;
     }
   };
 
   [[nodiscard]] MATMILL_HD Fp4Scale choose_scale(Block& block, uint32_t amax) const {
-    if (is_microscaled(recipe.target.encoding)) return mxfp4_scale(recipe.rule, amax);
+    const auto for_each_run = [&](auto visit) { block.for_each_run(false, visit); };
+    if (is_microscaled(recipe.target.encoding)) {
+      return recipe.rule == Rule::search ? search_mxfp4_scale(amax, for_each_run) : mxfp4_scale(recipe.rule, amax);
+    }
     const float tensor_amax = stored_outer_scale(recipe.target, block.batch, 0);
-    return Nvfp4Scaler::make(recipe.rule, recipe.unbiased, tensor_amax).choose(amax, [&](auto visit) {
-      block.for_each_run(false, visit);
-    });
+    return Nvfp4Scaler::make(recipe.rule, recipe.unbiased, tensor_amax).choose(amax, for_each_run);
   }
 };
 

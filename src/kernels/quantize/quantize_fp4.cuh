@@ -26,7 +26,7 @@ struct RoundedRun {
     for (int i = kRun - 1; i >= 0; --i) {
       const float scaled = exact_fma(run.values[i], multiplier, 0.0F);  // the sum turns -0 into +0
       const float size = kClips ? lesser(magnitude(scaled), 6.0F) : magnitude(scaled);
-      rounded.magnitudes[i] = nearest_magnitude(size);
+      rounded.magnitudes[i] = nearest_e2m1(size);
       rounded.signs.word[i / 8] = shift_in_nibble(rounded.signs.word[i / 8], float_bits(scaled));
       const float error = rounded.magnitudes[i] - size;
       rounded.squared_error = exact_fma(error, error, rounded.squared_error);
@@ -52,16 +52,6 @@ struct RoundedRun {
   }
 
  private:
-  /// The last bit of 2^22 times a number is worth one E2M1 step at that number; below 2 the step stays 0.5.
-  static MATMILL_DEVICE float nearest_magnitude(float size) {
-#if MATMILL_ARCH
-    const float anchor = fmaxf(size, 1.5F);
-#else
-    const float anchor = greater(size, 1.5F);
-#endif
-    return exact_fma(anchor, 0x1p22F, exact_fma(anchor, -0x1p22F, size));
-  }
-
   static MATMILL_DEVICE uint32_t shift_in_nibble(uint32_t word, uint32_t from_top_of) {
 #if MATMILL_ARCH
     return __funnelshift_l(from_top_of, word, 4);
@@ -74,7 +64,7 @@ struct RoundedRun {
 template <Rule kRule>
 struct FastNvfp4 {
   static constexpr int kBlockCols = 16;
-  static constexpr int kMinBlocks = is_four_over_six(kRule) ? 6 : 8;
+  static constexpr int kMinBlocks = is_four_over_six(kRule) || kRule == Rule::search ? 6 : 8;
   Nvfp4Scaler scaler;
 
   static MATMILL_DEVICE FastNvfp4 make(const Recipe& recipe, int64_t batch, bool stores_tensor_scale) {
@@ -88,16 +78,12 @@ struct FastNvfp4 {
 
   [[nodiscard]] MATMILL_DEVICE EncodedRun encode(const Fp4Run& run, uint32_t amax_bits) const {
     const float ideal = scaler.ideal_scale(amax_bits);
+    if constexpr (kRule == Rule::search) return search(run, amax_bits, ideal);
     const Fp4Scale six = scaler.candidate(ideal, 0);
     const Fp4Scale four = is_four_over_six(kRule) ? scaler.candidate(ideal, 1) : six;
     // The second candidate's multiplier is the smaller one. A NaN or infinite amax fails the comparison.
     const bool ordinary = four.code == 0 || (six.code != 0 && RoundedRun::is_ordinary(four.multiplier));
-    if (!ordinary || !(exact_mul(bits_float(amax_bits), six.multiplier) < 7)) {
-      Nvfp4Scaler general = scaler;
-      general.rule = kRule;
-      const Fp4Scale scale = general.choose(amax_bits, [&](auto visit) { visit(run); });
-      return {encode_run(run, scale), scale.code};
-    }
+    if (!ordinary || !(exact_mul(bits_float(amax_bits), six.multiplier) < 7)) return encode_generally(run, amax_bits);
     RoundedRun best = RoundedRun::make(run, six.multiplier);
     if constexpr (is_four_over_six(kRule)) {
       const RoundedRun other = RoundedRun::make(run, four.multiplier);
@@ -111,6 +97,30 @@ struct FastNvfp4 {
   }
 
  private:
+  [[nodiscard]] MATMILL_DEVICE EncodedRun encode_generally(const Fp4Run& run, uint32_t amax_bits) const {
+    Nvfp4Scaler general = scaler;
+    general.rule = kRule;
+    const Fp4Scale scale = general.choose(amax_bits, [&](auto visit) { visit(run); });
+    return {encode_run(run, scale), scale.code};
+  }
+
+  /// Only the least of the scales can clip.
+  [[nodiscard]] MATMILL_DEVICE EncodedRun search(const Fp4Run& run, uint32_t amax_bits, float ideal) const {
+    constexpr int kLast = Nvfp4Scaler::kSearched - 1;
+    if (amax_bits == 0) return {};
+    if (ideal == 0 || !RoundedRun::is_ordinary(scaler.searched(ideal, kLast).multiplier) ||
+        !(exact_mul(bits_float(amax_bits), scaler.searched(ideal, 1).multiplier) < 7)) {
+      return encode_generally(run, amax_bits);
+    }
+    ScaleSearch found;
+    MATMILL_UNROLL
+    for (int index = kLast; index >= 0; --index) {
+      const Fp4Scale scale = scaler.searched(ideal, index);
+      found.consider(scale, decode_e4m3(scale.code), add_scaled_errors(0, run, scale.multiplier, index == 0));
+    }
+    return {RoundedRun::make<true>(run, found.best.multiplier).codes(), found.best.code};
+  }
+
   [[nodiscard]] MATMILL_DEVICE bool four_wins(const Fp4Run& run, Fp4Scale six, const RoundedRun& by_six, Fp4Scale four,
                                               const RoundedRun& by_four) const {
     if constexpr (kRule == Rule::mse) {

@@ -7,7 +7,7 @@
 namespace matmill {
 
 /// matmill::ScaleRule, which device code cannot include, with the same values.
-enum class Rule : int32_t { automatic, static_6, static_4, mse, mae, abs_max, ocp_floor, ue8m0, deepgemm_2025 };
+enum class Rule : int32_t { automatic, static_6, static_4, mse, mae, abs_max, ocp_floor, ue8m0, deepgemm_2025, search };
 
 constexpr float kLargestFloat = 0x1.FFFFFEp127F;
 
@@ -42,6 +42,16 @@ struct AmaxParts {
   }
 };
 
+/// The weight of each column's squared error.
+struct Importance {
+  const float* data;  ///< null if all count alike
+  int64_t batch_stride;
+
+  [[nodiscard]] MATMILL_HD const float* from(int64_t batch, int64_t col) const {
+    return data == nullptr ? nullptr : data + batch * batch_stride + col;
+  }
+};
+
 struct Recipe {
   View source;  ///< of the target's shape
   Tensor target;
@@ -52,6 +62,7 @@ struct Recipe {
   bool square_blocks;
   uint64_t seed;
   AmaxParts amax;
+  Importance importance;
 };
 
 /// The state of matmill::DelayedScaling.

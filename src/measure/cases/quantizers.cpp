@@ -18,12 +18,16 @@ std::span<const Quantizer> quantizers() {
       {"nvfp4-4over6", Format::nvfp4, Encoding::nvfp4, ScaleRule::mse},
       {"nvfp4-4over6-mae", Format::nvfp4, Encoding::nvfp4, ScaleRule::mae},
       {"nvfp4-4over6-max", Format::nvfp4, Encoding::nvfp4, ScaleRule::abs_max},
+      {"nvfp4-search", Format::nvfp4, Encoding::nvfp4, ScaleRule::search},
       {"mxfp4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_6},
       {"mxfp4-static4", Format::mxfp4, Encoding::mxfp4, ScaleRule::static_4},
       {"mxfp4-ocp", Format::mxfp4, Encoding::mxfp4, ScaleRule::ocp_floor},
+      {"mxfp4-search-weighted", Format::mxfp4, Encoding::mxfp4, ScaleRule::search, true},
       {"mxfp8", Format::mxfp8, Encoding::mxfp8, ScaleRule::static_6},
       {"mxfp8-ocp", Format::mxfp8, Encoding::mxfp8, ScaleRule::ocp_floor},
       {"int4", Format::int4, Encoding::int4},
+      {"int4-search", Format::int4, Encoding::int4, ScaleRule::search},
+      {"int4-search-weighted", Format::int4, Encoding::int4, ScaleRule::search, true},
   });
   return kQuantizers;
 }

@@ -14,6 +14,7 @@ struct Quantizer {
   Format format;  ///< the problem format that selects it
   Encoding encoding;
   ScaleRule rule = ScaleRule::automatic;
+  bool weighted = false;  ///< the columns differ in importance
 };
 
 std::span<const Quantizer> quantizers();

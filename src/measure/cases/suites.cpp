@@ -114,11 +114,12 @@ class Builder {
   /// Random weights, other ones for each format, with one m from each range that the kernels treat alike.
   void broad() {
     constexpr int kWeights = 8;
+    constexpr uint64_t kSeedStride = 13;  // fixed, so that a new format leaves the others' shapes as they were
     constexpr int64_t kMostProducts = int64_t{1} << 37;
     constexpr auto kRowLimits = std::to_array<int64_t>({0, 8, 16, 32, 64, 128, 256, 1024, 8192});
     for (const Format format :
          formats({bf16, fp16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16, nvfp4, mxfp4})) {
-      Dice dice(options_.seed * all_formats().size() + static_cast<uint64_t>(format));
+      Dice dice(options_.seed * kSeedStride + static_cast<uint64_t>(format));
       for (int weight = 0; weight < (options_.small ? 1 : kWeights); ++weight) {
         const int64_t n = round_up(log_uniform(dice, 512, 32768), 64);
         const int64_t k = round_up(log_uniform(dice, 512, std::min<int64_t>(16384, (1 << 27) / n)), 128);

@@ -134,11 +134,11 @@ void Operand::fill(const Contents& contents) const {
   if (tensor_.tensor_scale_per_row) spread_tensor_scales();
 }
 
-void Operand::quantize_from(const Tensor& source, const float* amax) const {
+void Operand::quantize_from(const Tensor& source, const QuantizeOptions& options) const {
   Memory temporary(device_);
   const Tensor target = with_one_tensor_scale(tensor_);
-  const std::size_t bytes = quantize_workspace_bytes(device_, source, target, options_with(amax));
-  quantize(device_, source, target, options_with(amax), {nullptr, temporary.take(bytes), bytes});
+  const std::size_t bytes = quantize_workspace_bytes(device_, source, target, options);
+  quantize(device_, source, target, options, {nullptr, temporary.take(bytes), bytes});
   synchronize(device_);
 }
 
@@ -206,7 +206,7 @@ std::vector<KernelSpec> Operand::kernels() const {
 Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQuantization& how) {
   if (how.encoding == Encoding::plain) return plain;
   const Operand quantized(memory, target_for(plain, how));
-  quantized.quantize_from(plain, how.amax);
+  quantized.quantize_from(plain, options_with(how.amax));
   return quantized.tensor();
 }
 

@@ -36,7 +36,7 @@ class Operand {
   /// Fills the first copy on the device, through the library's quantizer, and leaves NaN in its padding.
   void fill(const Contents& contents) const;
   /// Fills the first copy by quantizing `source`.
-  void quantize_from(const Tensor& source, const float* amax = nullptr) const;
+  void quantize_from(const Tensor& source, const QuantizeOptions& options = {}) const;
   /// `marked` has a flag for each row of each batch.
   void poison_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, false); }
   void clear_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, true); }

@@ -3,6 +3,7 @@
 
 #include "kernels/quantize/block_codecs.cuh"
 #include "kernels/quantize/fp4_blocks.cuh"
+#include "kernels/quantize/search_int4.cuh"
 #include "quantize/cpu/cpu.hpp"
 #include "quantize/cpu/for_each.hpp"
 #include "quantize/cpu/recipe.hpp"
@@ -94,7 +95,9 @@ void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions&
   }
   switch (target.encoding) {
     case Encoding::fp8_tensor: cast_to_fp8(recipe, delayed_state(options.delayed)); break;
-    case Encoding::int4: quantize_blocks<Int4Codec>(recipe); break;
+    case Encoding::int4:
+      if (recipe.rule == Rule::search) return for_each(kernels::SearchInt4{recipe});
+      return quantize_blocks<Int4Codec>(recipe);
     case Encoding::nvfp4: for_each(kernels::StoreTensorScales{recipe}); [[fallthrough]];
     case Encoding::mxfp4: for_each(kernels::QuantizeFp4Blocks{recipe}); break;
     case Encoding::fp8_row:

@@ -6,7 +6,7 @@
 
 namespace matmill::quantizing::cpu {
 
-static_assert(static_cast<int>(Rule::deepgemm_2025) == static_cast<int>(ScaleRule::deepgemm_2025));
+static_assert(static_cast<int>(Rule::search) == static_cast<int>(ScaleRule::search));
 
 /// The rules that an encoding takes beside `automatic`, and the one that `automatic` stands for.
 struct RuleChoice {
@@ -20,12 +20,12 @@ constexpr RuleChoice rule_choice(Encoding encoding) {
     case Encoding::fp8_row:
     case Encoding::fp8_group:
     case Encoding::fp8_block: return {kSetOf<ue8m0, deepgemm_2025>};
-    case Encoding::nvfp4: return {kSetOf<static_6, static_4, mse, mae, abs_max>, mse};
-    case Encoding::mxfp4:
+    case Encoding::nvfp4: return {kSetOf<static_6, static_4, mse, mae, abs_max, search>, mse};
+    case Encoding::mxfp4: return {kSetOf<static_6, static_4, ocp_floor, search>, static_6};
     case Encoding::mxfp8: return {kSetOf<static_6, static_4, ocp_floor>, static_6};
+    case Encoding::int4: return {kSetOf<search>};
     case Encoding::plain:
-    case Encoding::fp8_tensor:
-    case Encoding::int4: break;
+    case Encoding::fp8_tensor: break;
   }
   return {};
 }
@@ -44,7 +44,8 @@ inline Recipe recipe_for(const Tensor& source, const Tensor& target, const Quant
           .hadamard = options.hadamard,
           .square_blocks = options.square_blocks,
           .seed = options.seed,
-          .amax = {const_cast<float*>(options.amax), 1}};
+          .amax = {const_cast<float*>(options.amax), 1},
+          .importance = {options.importance, options.importance_per_batch ? target.cols : 0}};
 }
 
 inline DelayedState delayed_state(const DelayedScaling& delayed) {
