@@ -207,8 +207,7 @@ Case small_layer(Format format) {
 
 TEST(UnfusedLayer, IsRightInEveryFormat) {
   for (const Format format : measure::all_formats()) {
-    if (format == Format::fp32 || format == Format::tf32 || format == Format::nvfp4 || format == Format::mxfp4)
-      continue;
+    if (!measure::has_layers(format)) continue;
     const Case strided = with(small_layer(format), [](Case& c) {
       c.x.transposed = true, c.out.padding = 3, c.out_type = DType::f32, c.activation_type = DType::f16;
       c.routing.id_type = DType::i64, c.routing.weight_type = DType::bf16, c.routing.expert_map = {4, -1, 2, 1, 0};

@@ -227,6 +227,8 @@ TEST(Bench, QuantizeReportsTheKnownErrors) {
   EXPECT_NEAR(mse["nvfp4"], 9.08, 0.1);
   EXPECT_NEAR(mse["nvfp4-4over6"], 7.56, 0.1);
   EXPECT_NEAR(mse["mxfp4"], 13.3, 0.2);
+  EXPECT_NEAR(mse["mxfp8"], 0.70, 0.02);
+  EXPECT_LT(mse["nvfp4-search"], 0.88 * mse["nvfp4-4over6"]);
 }
 
 TEST(Bench, TakesTheUsersExpertsAndRouting) {

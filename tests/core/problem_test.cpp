@@ -95,8 +95,8 @@ TEST(Describe, TransposesOnlyWhatHasNoScalesAlongRows) {
 
 TEST(Pairing, EveryPairOfEncodingsHasItsFormatOrIsRefused) {
   // Rows are x and columns w, in Encoding's order.
-  const std::array<std::array<std::string_view, 8>, 8> expected = {{
-      {"bf16", "fp8-a16", "fp8-a16", "", "fp8-a16", "int4", "nvfp4-a16", "mxfp4-a16"},
+  const std::array<std::array<std::string_view, kEncodings.size()>, kEncodings.size()> expected = {{
+      {"bf16", "fp8-a16", "fp8-a16", "", "fp8-a16", "int4", "nvfp4-a16", "mxfp4-a16", "mxfp8-a16"},
       {"", "fp8-tensor"},
       {"", "", "fp8-row"},
       {"", "", "", "", "fp8-block"},
@@ -104,9 +104,10 @@ TEST(Pairing, EveryPairOfEncodingsHasItsFormatOrIsRefused) {
       {},
       {"", "", "", "", "", "", "nvfp4"},
       {"", "", "", "", "", "", "", "mxfp4"},
+      {"", "", "", "", "", "", "", "", "mxfp8"},
   }};
-  for (int x = 0; x < 8; ++x) {
-    for (int w = 0; w < 8; ++w) {
+  for (int x = 0; x < std::ssize(expected); ++x) {
+    for (int w = 0; w < std::ssize(expected); ++w) {
       const Problem problem = product(tensor(Encoding{x}, 1, 4, 64), tensor(Encoding{w}, 1, 8, 64));
       if (expected[x][w].empty()) {
         EXPECT_THROW(format_of(problem), Error) << x << " " << w;

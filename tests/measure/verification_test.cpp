@@ -128,6 +128,26 @@ void expect_layer_faults_caught(Device device, Format format) {
   EXPECT_THAT(rig.verdict().fault, HasSubstr("first [0, 0, ")) << "swapped gate and up in " << name(format);
 }
 
+TEST(PlantedFault, AnErrorOfFivePercentInALayerIsCaught) {
+  for (const Format format : {Format::fp8_tensor, Format::fp8_row, Format::fp8_block, Format::mxfp8}) {
+    Case spec = layer_case(format, 3, 256, 128, random_routing(6, 2, 3, 1));
+    spec.data = Data::exact_gates;
+    Layer rig(spec);
+    const MoeProblem& problem = rig.workload.problem();
+    const auto expect_caught = [&](const View& floats, int64_t count, std::string_view where) {
+      EXPECT_EQ(rig.verdict().fault, "") << name(format);
+      const std::span values(static_cast<float*>(floats.data), count);
+      for (float& value : values) value *= 1.05F;
+      EXPECT_THAT(rig.verdict().fault, HasSubstr("first [")) << where << " of " << name(format);
+      for (float& value : values) value /= 1.05F;
+    };
+    expect_caught(problem.topk_weights, spec.routing.top_k, "one token's weights");
+    if (format == Format::mxfp8) continue;  // whose scales cannot be that little off
+    expect_caught(problem.w_down.scales, problem.w_down.scales.batch_stride, "an expert's down product");
+    expect_caught(problem.w_gate_up.scales, ceil_div(problem.w_gate_up.scales.batch_stride, 2), "an expert's gate");
+  }
+}
+
 TEST(PlantedFault, ADroppedBlockOfKIsCaughtInEveryFormat) {
   for (const Format format : all_formats()) expect_dropped_block_caught(Device::cpu(), format);
 }

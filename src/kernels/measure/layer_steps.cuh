@@ -7,6 +7,7 @@
 #include "kernels/measure/for_each.cuh"
 #include "kernels/measure/math.cuh"
 #include "kernels/measure/reference_activation.cuh"
+#include "kernels/measure/specified.cuh"
 
 namespace matmill::kernels {
 
@@ -31,7 +32,8 @@ struct ReferenceInput {
 
   MATMILL_DEVICE void operator()(int64_t index) const {
     const Slot slot = slots[index / input.cols];
-    const float value = load_float(x, 0, slot.token, input_column(order, slot, index % input.cols, input.cols));
+    const float value = static_cast<float>(
+        specified::element(x, 0, slot.token, input_column(order, slot, index % input.cols, input.cols)));
     store_float(input.values.data, input.values.type, index, exact_mul(value, slot.input_weight));
   }
 };
@@ -63,8 +65,8 @@ struct WidenByRounding {
 
   MATMILL_DEVICE void operator()(int64_t index) const {
     const Position at = position_of(index, rounded.rows, rounded.cols);
-    const float scale = block_scale(rounded, 0, at.row, at.col) * outer_scale(rounded, 0, at.row);
-    spreads[index] += static_cast<float>(flips.tolerance(decode_element<float>(rounded, 0, at.row, at.col), scale));
+    const double scale = specified::scaling(rounded, 0, at.row, at.col).scale;
+    spreads[index] += static_cast<float>(flips.tolerance(specified::element(rounded, 0, at.row, at.col), scale));
   }
 };
 

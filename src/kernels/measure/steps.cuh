@@ -47,6 +47,29 @@ struct Generate {
   }
 };
 
+/// Fills a layer's tokens or its gate and up weights so that no rounding of the intermediate is near a tie. Each sum
+/// has one term, a power of two; a gate is 16 or more, where SiLU is the identity; and the intermediates that share a
+/// scale lie within six binades, so that every one is an FP8 code.
+struct GenerateExact {
+  Tensor target;
+  uint64_t seed;
+  bool tokens;
+
+  MATMILL_DEVICE void operator()(int64_t index) const {
+    const Position at = position_of(index, target.rows, target.cols);
+    const auto bits = static_cast<uint32_t>(random_bits(seed, index));
+    float value = (bits & 1U) != 0 ? 2.0F : 1.0F;
+    if (tokens) {
+      if (random_bits(~seed, at.row) % target.cols != static_cast<uint64_t>(at.col)) value = 0;
+    } else if (at.row < target.rows / 2) {
+      value *= 16;
+    } else {
+      value *= ((bits & 2U) != 0 ? -0x1p-6F : 0x1p-6F) * ((bits & 4U) != 0 ? 2.0F : 1.0F);
+    }
+    store_float(target.values, at.batch, at.row, at.col, value);
+  }
+};
+
 /// Makes the marked rows of an unpacked tensor NaN, with the scales that are theirs alone.
 struct PoisonRows {
   Tensor target;

@@ -20,8 +20,9 @@ enum class Data {
   varied,       ///< normal, with magnitudes that differ between rows and blocks, so that a misplaced scale shows
   ones,         ///< every value and scale is 1, and the result is exact
   single_one,   ///< the weight is zero but for one element
-  every_scale,  ///< the rows of an FP4 or MXFP8 weight run through its scale codes: for NVFP4, all 127 non-negative
-                ///< ones
+  every_scale,  ///< the rows of a weight run through its one-byte scale codes: for NVFP4, all 127 non-negative ones
+  exact_gates,  ///< a layer's gate and up weights, which with one_hot tokens make every intermediate a power of two
+  one_hot,      ///< each row is zero but for a 1 or a 2
 };
 
 /// How an operand departs from the canonical layout. Distances are in elements.

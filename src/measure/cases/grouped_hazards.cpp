@@ -167,6 +167,19 @@ Cases layers(bool small) {
   return cases;
 }
 
+/// FP8 layers in which no code of the intermediate can flip, so that they are held to the products' bounds.
+Cases exact_layers(bool /*small*/) {
+  Cases cases;
+  for (const Format format : all_formats()) {
+    if (!is_fp8(traits(format).x) || !is_fp8(traits(format).w)) continue;
+    cases.push_back(layer(format, 8, random_routing(2, 2, 8, 1)));
+    cases.push_back(layer(format, 3, random_routing(150, 2, 3, 2), 384, 256));
+    cases.push_back(layer(format, 4, random_routing(10, 1, 4, 3), 208, 80));
+  }
+  for (Case& spec : cases) spec.data = Data::exact_gates;
+  return cases;
+}
+
 Cases padded_routing(bool /*small*/) {
   Cases cases;
   for (const Format format : {bf16, fp8_row, fp8_block, int4}) {
@@ -217,6 +230,7 @@ std::span<const HazardKind> grouped_hazards() {
                                                             {"bad-offsets", bad_offsets},
                                                             {"many-experts", many_experts},
                                                             {"layers", layers},
+                                                            {"exact-layers", exact_layers},
                                                             {"padded-routing", padded_routing},
                                                             {kLargeOffsetsKind, large_offsets}});
   return kKinds;

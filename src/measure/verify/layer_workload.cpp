@@ -161,10 +161,11 @@ Tensor LayerWorkload::unquantized_intermediate() const {
 
 void LayerWorkload::prepare() {
   const auto unit_sums = [](int64_t depth) { return 1 / std::sqrt(static_cast<float>(depth)); };
-  x_.fill({Data::normal, 3 * spec_.seed, spec_.variant.weights_on_input ? 8.0F : 1.0F});
+  const bool exact = spec_.data == Data::exact_gates;
+  x_.fill({exact ? Data::one_hot : Data::normal, 3 * spec_.seed, spec_.variant.weights_on_input ? 8.0F : 1.0F});
   if (spec_.nan_row) x_.poison_row(*spec_.nan_row);
   gate_up_.fill({spec_.data, 3 * spec_.seed + 1, unit_sums(spec_.k)});
-  down_.fill({spec_.data, 3 * spec_.seed + 2, unit_sums(out_cols(spec_))});
+  down_.fill({exact ? Data::varied : spec_.data, 3 * spec_.seed + 2, unit_sums(out_cols(spec_))});
   if (gate_up_bias_) gate_up_bias_->fill({Data::normal, ~spec_.seed});
   if (down_bias_) down_bias_->fill({Data::normal, ~spec_.seed - 1});
   expected_ = take_expected(memory_, element_count(out_.tensor()));
@@ -208,7 +209,9 @@ void LayerWorkload::compute_reference() const {
   const Tensor rounded = quantized_like_the_call(scratch, activated, quantization(1));
   const Bound flips =
       flip_bound(activated.values.type) + (encoding == Encoding::plain ? Bound{} : flip_bound(DType::e4m3));
-  for_each(device, count * intermediate, kernels::WidenByRounding{rounded, flips, spreads});
+  if (spec_.data != Data::exact_gates) {
+    for_each(device, count * intermediate, kernels::WidenByRounding{rounded, flips, spreads});
+  }
 
   // Of the spreads' product only the radii count, so the real product may overwrite its values.
   const Expected down = take_expected(scratch, count * hidden);

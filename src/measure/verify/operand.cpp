@@ -28,6 +28,11 @@ void make_column_major(View& view, Extents extents, int64_t padding) {
 
 void generate(Device device, const Tensor& target, const Contents& contents) {
   const int64_t count = element_count(target);
+  if (contents.data == Data::exact_gates || contents.data == Data::one_hot) {
+    return for_each(
+        device, count,
+        kernels::GenerateExact{target, kernels::random_bits(contents.seed, 0), contents.data == Data::one_hot});
+  }
   const bool is_random = contents.data != Data::ones && contents.data != Data::single_one;
   for_each(device, count,
            kernels::Generate{target, kernels::random_bits(contents.seed, 0), contents.data == Data::ones ? 1.0F : 0.0F,

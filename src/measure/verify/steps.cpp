@@ -17,6 +17,7 @@ std::vector<KernelSpec> kernels_of() {
 }  // namespace
 
 KernelSpec kernel_of(const kernels::Generate&) { return {kSteps, "ForEach<Generate>"}; }
+KernelSpec kernel_of(const kernels::GenerateExact&) { return {kSteps, "ForEach<GenerateExact>"}; }
 KernelSpec kernel_of(const kernels::PoisonRows&) { return {kSteps, "ForEach<PoisonRows>"}; }
 KernelSpec kernel_of(const kernels::Compare&) { return {kSteps, "TallyEach<Compare>"}; }
 KernelSpec kernel_of(const kernels::FindStrays&) { return {kSteps, "TallyEach<FindStrays>"}; }
@@ -35,9 +36,9 @@ KernelSpec read_kernel() { return {"kernels/measure/read.cuh", "ReadMemory"}; }
 
 std::vector<KernelSpec> measuring_kernels() {
   using namespace kernels;
-  std::vector<KernelSpec> specs =
-      kernels_of<Generate, PoisonRows, Compare, FindStrays, CompareQuantized, ReferenceEpilogue, PlaceAddend,
-                 CompareGroupScales, ReferenceInput, ReferenceIntermediate, WidenByRounding, ReferenceCombine>();
+  std::vector<KernelSpec> specs = kernels_of<Generate, GenerateExact, PoisonRows, Compare, FindStrays, CompareQuantized,
+                                             ReferenceEpilogue, PlaceAddend, CompareGroupScales, ReferenceInput,
+                                             ReferenceIntermediate, WidenByRounding, ReferenceCombine>();
   specs.insert(specs.begin(), {reference_kernel(), read_kernel(), idle_kernel()});
   return specs;
 }

@@ -13,6 +13,7 @@
 namespace matmill::measure {
 
 KernelSpec kernel_of(const kernels::Generate&);
+KernelSpec kernel_of(const kernels::GenerateExact&);
 KernelSpec kernel_of(const kernels::PoisonRows&);
 KernelSpec kernel_of(const kernels::Compare&);
 KernelSpec kernel_of(const kernels::FindStrays&);
