@@ -86,7 +86,7 @@ MATMILL_API Tensor describe_unpacked(const Tensor& weight);
 /// Writes all of `target`, which comes from describe_packed() and place(). Call it again to refill the same memory.
 MATMILL_API void pack(Device device, const Tensor& source, const Tensor& target, const Context& context = {});
 
-/// Restores the codes, scales and zero points exactly.
+/// Restores the codes, scales and zero points exactly, but for a negative nvfp4 scale, whose sign is now in its codes.
 MATMILL_API void unpack(Device device, const Tensor& source, const Tensor& target, const Context& context = {});
 
 /// The block scales of an nvfp4, mxfp4 or mxfp8 tensor in the layout of Blackwell's tensor cores: per batch, tiles of

@@ -238,6 +238,8 @@ void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
                           from.row_stride == to.row_stride && from.col_stride == to.col_stride;
     if (!in_place) run(kernels::CopyView{from, to, {source.batches, rows, cols}});
   };
+  // First, since Pack may make it NaN.
+  if (has_tensor_scale(source.encoding)) copy(source.tensor_scale, target.tensor_scale, outer_scale_rows(source), 1);
   if (!traits(source.encoding).packs) {
     copy(source.values, target.values, source.rows, source.cols);
     if (source.encoding != Encoding::plain) copy(source.scales, target.scales, scale_rows(source), scale_cols(source));
@@ -248,7 +250,6 @@ void plan_relayout(RunJob run, const Tensor& source, const Tensor& target) {
   } else {
     run(kernels::Unpack{source, target});
   }
-  if (has_tensor_scale(source.encoding)) copy(source.tensor_scale, target.tensor_scale, outer_scale_rows(source), 1);
 }
 
 }  // namespace matmill::quantizing

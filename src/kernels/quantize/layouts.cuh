@@ -56,6 +56,9 @@ struct Unpack {
 };
 
 /// From any 4-bit layout to the packed one. An item is a word of codes, and the scales that start there.
+///
+/// The kernels that read packed weights take an E4M3 scale as unsigned and finite. So its sign moves into its codes,
+/// and a NaN into the tensor scale.
 struct Pack {
   Tensor source;
   Tensor target;
@@ -87,8 +90,23 @@ struct Pack {
     return row < source.rows && col < source.cols;
   }
 
+  /// As a code's sign bit.
+  [[nodiscard]] MATMILL_HD int scale_sign(int64_t batch, int64_t row, int64_t col) const {
+    if (source.scales.type != DType::e4m3 || !exists(row, col)) return 0;
+    const Place place = scale_place(source, batch, row, col);
+    return static_cast<const uint8_t*>(place.data)[place.offset] >> 4 & 8;
+  }
+
+  MATMILL_HD void make_unsigned(int64_t batch, int64_t row, int64_t col) const {
+    const Place place = scale_place(target, batch, row, col);
+    uint8_t& scale = static_cast<uint8_t*>(place.data)[place.offset];
+    scale &= 0x7FU;
+    if (scale == 0x7F) store_float(target.tensor_scale, batch, has_row_scales(target) ? row : 0, 0, decode_e4m3(scale));
+  }
+
   template <Encoding kEncoding>
   [[nodiscard]] MATMILL_HD uint32_t gather(int64_t batch, int64_t row, int64_t col) const {
+    const int signs[2] = {scale_sign(batch, row, col), scale_sign(batch, row + 8, col)};
     uint32_t word = 0;
     MATMILL_UNROLL
     for (int i = 0; i < 8; ++i) {
@@ -96,7 +114,7 @@ struct Pack {
       const int right = i / 2 % 2 * 8 + i % 2;
       if (!exists(row + down, col + right)) continue;
       word |= packed::deposit_code(kEncoding, packed::code_place(down, right),
-                                   load_code(source, batch, row + down, col + right));
+                                   load_code(source, batch, row + down, col + right) ^ signs[i / 4]);
     }
     return word;
   }
@@ -108,6 +126,7 @@ struct Pack {
     };
     copy_or_clear(scale_place(target, batch, row, col), scale_place(source, batch, row, col),
                   bits_of(source.scales.type) / 8);
+    if (source.scales.type == DType::e4m3) make_unsigned(batch, row, col);
     if (!has_zero_points(source)) return;
     copy_or_clear(zero_point_place(target, batch, row, col), zero_point_place(source, batch, row, col), 1);
   }
