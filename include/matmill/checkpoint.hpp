@@ -22,11 +22,24 @@ struct LoadedWeight {
   std::shared_ptr<void> storage;
 };
 
-/// Maps its files, which must not change while it lives. It is thread-safe, and throws matmill::Error.
+/// A dense, row-major array in host memory, as a safetensors file would hold it.
+struct NamedArray {
+  std::string name;
+  std::string dtype;  ///< as safetensors spells it: "BF16", "F8_E4M3", "I32" and so on
+  std::vector<std::int64_t> shape;
+  const void* data = nullptr;
+};
+
+/// Reads each weight when it is asked for. It is thread-safe, and throws matmill::Error.
 class MATMILL_API Checkpoint {
  public:
-  /// A model's folder, a .safetensors file, or the .index.json of shards. Checks every file's header.
+  /// A model's folder, a .safetensors file, or the .index.json of shards. Checks every file's header. The files stay
+  /// open, and load() throws if one has been written to since.
   explicit Checkpoint(const std::string& path);
+
+  /// The same layouts from memory, which must outlive the checkpoint: one layer's "qweight", "qzeros" and "scales",
+  /// say, which give "weight". `quantization_config` is the JSON of that name in a config.json, or empty.
+  Checkpoint(const std::vector<NamedArray>& arrays, const std::string& quantization_config);
 
   /// Sorted. A quantized layer is one weight, under the name that it has in the unquantized model.
   [[nodiscard]] const std::vector<std::string>& names() const;

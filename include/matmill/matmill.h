@@ -358,7 +358,19 @@ typedef struct matmill_loaded_weight {
   int64_t reserved[8];
 } matmill_loaded_weight;
 
+typedef struct matmill_named_array {
+  const char* name;
+  const char* dtype; /* as safetensors spells it */
+  int64_t dimensions;
+  int64_t shape[8];
+  const void* data; /* in host memory, which must outlive the checkpoint */
+  int64_t reserved[4];
+} matmill_named_array;
+
 matmill_status matmill_checkpoint_open(const char* path, matmill_checkpoint** result);
+/* `quantization_config` is JSON. NULL is like "". */
+matmill_status matmill_checkpoint_open_arrays(const matmill_named_array* arrays, size_t count,
+                                              const char* quantization_config, matmill_checkpoint** result);
 /* The names are valid until the checkpoint is closed. */
 matmill_status matmill_checkpoint_names(const matmill_checkpoint* checkpoint, const char* const** names, size_t* count);
 matmill_status matmill_checkpoint_load(const matmill_checkpoint* checkpoint, const char* name,

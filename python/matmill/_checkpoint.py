@@ -1,6 +1,7 @@
 """Reading checkpoints."""
 
 import ctypes
+import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from matmill._arguments import check_tensor
 from matmill._native import abi
 from matmill._native.formats import ENCODING_NAMES
 from matmill._native.layout import DTYPES, VIEW_NAMES, Layout
@@ -16,25 +18,77 @@ from matmill._tensor import QuantizedTensor
 
 Weight = Tensor | ReorderedWeight
 
+_STORED_TYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float4_e2m1fn_x2: "U8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
 
-def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Mapping[str, Weight]:
-    """The weights of a safetensors checkpoint, by the names that they have in the unquantized model.
 
-    Each is read when it is looked up: as a plain tensor, as a QuantizedTensor with the file's own codes and scales,
-    or, if it was quantized in act-order, as a ReorderedWeight. The files must not change in the meantime.
+def load(
+    path: str | os.PathLike[str] | Mapping[str, Tensor],
+    device: torch.device | str | int = "cpu",
+    *,
+    quantization_config: Mapping[str, object] | None = None,
+) -> Mapping[str, Weight]:
+    """The weights of a checkpoint, by the names that they have in the unquantized model.
+
+    Each is read when it is looked up: as a plain tensor, as a QuantizedTensor with the checkpoint's own codes and
+    scales, or, if it was quantized in act-order, as a ReorderedWeight. A lookup raises if its file has been changed.
 
     Args:
-        path: A model's folder, a .safetensors file, or the .index.json of shards.
+        path: A model's folder, a .safetensors file, or the .index.json of shards. Or tensors on any device, named and
+            laid out as in a file: one layer's "qweight", "qzeros" and "scales" give "weight".
+        quantization_config: For tensors: the object of that name in the model's config.json.
     """
-    return _Checkpoint(os.fsencode(os.path.expanduser(path)), torch.device(device))
+    if isinstance(path, Mapping):
+        arrays = {name: _on_host(name, tensor) for name, tensor in path.items()}
+        return _Checkpoint(_open_arrays(arrays, quantization_config), torch.device(device), arrays)
+    if quantization_config is not None:
+        raise ValueError("quantization_config goes with tensors; files take theirs from the config.json beside them")
+    target, handle = torch.device(device), ctypes.c_void_p()
+    abi.check(abi.library.matmill_checkpoint_open(_c_text(os.fsencode(os.path.expanduser(path))), ctypes.byref(handle)))
+    return _Checkpoint(handle, target)
+
+
+def _c_text(text: bytes) -> bytes:
+    if b"\0" in text:
+        raise ValueError(f"{text!r} holds a null byte")
+    return text
+
+
+def _on_host(name: str, tensor: Tensor) -> Tensor:
+    check_tensor(name, tensor, tuple(_STORED_TYPES))
+    if isinstance(tensor, QuantizedTensor) or tensor.is_meta or tensor.dim() > 8:
+        raise ValueError(f"{name} must be an ordinary tensor that has values, of at most 8 dimensions")
+    return tensor.detach().cpu().contiguous()
+
+
+def _open_arrays(arrays: Mapping[str, Tensor], config: Mapping[str, object] | None) -> ctypes.c_void_p:
+    named, handle = (abi.NamedArray * len(arrays))(), ctypes.c_void_p()
+    for array, (name, tensor) in zip(named, arrays.items(), strict=True):
+        array.name, array.dtype = _c_text(name.encode()), _STORED_TYPES[tensor.dtype].encode()
+        array.dimensions, array.shape[: tensor.dim()], array.data = tensor.dim(), tensor.shape, tensor.data_ptr()
+    text = None if config is None else json.dumps(dict(config), default=str).encode()
+    abi.check(abi.library.matmill_checkpoint_open_arrays(named, len(named), text, ctypes.byref(handle)))
+    return handle
 
 
 class _Checkpoint(Mapping[str, Weight]):
-    def __init__(self, path: bytes, device: torch.device) -> None:
-        if b"\0" in path:
-            raise ValueError(f"the path {path!r} holds a null byte")
-        self._device, self._handle = device, ctypes.c_void_p()
-        abi.check(abi.library.matmill_checkpoint_open(path, ctypes.byref(self._handle)))
+    def __init__(self, handle: ctypes.c_void_p, device: torch.device, memory: object = None) -> None:
+        """`memory` is what the library reads from, and must live as long."""
+        self._handle, self._device, self._memory = handle, device, memory
         weakref.finalize(self, abi.library.matmill_checkpoint_close, self._handle)
         names, count = ctypes.POINTER(ctypes.c_char_p)(), ctypes.c_size_t()
         abi.check(abi.library.matmill_checkpoint_names(self._handle, ctypes.byref(names), ctypes.byref(count)))

@@ -84,6 +84,12 @@ matmill_status table_in_c(const C** table, size_t* count) {
   });
 }
 
+void hand_over(const Checkpoint& checkpoint, matmill_checkpoint*& result) {
+  matmill_checkpoint opened{checkpoint, {}};
+  for (const std::string& name : opened.owner.names()) opened.names.push_back(name.c_str());
+  result = new matmill_checkpoint(std::move(opened));
+}
+
 }  // namespace
 
 const char* matmill_last_error() { return last_error.data(); }
@@ -247,11 +253,15 @@ matmill_status matmill_record_problems(const char* path) {
 }
 
 matmill_status matmill_checkpoint_open(const char* path, matmill_checkpoint** result) {
+  return guarded([&] { hand_over(Checkpoint(&not_null(path, "path")), not_null(result, "result")); });
+}
+
+matmill_status matmill_checkpoint_open_arrays(const matmill_named_array* arrays, size_t count,
+                                              const char* quantization_config, matmill_checkpoint** result) {
   return guarded([&] {
-    matmill_checkpoint opened{Checkpoint(&not_null(path, "path")), {}};
-    for (const std::string& name : opened.owner.names()) opened.names.push_back(name.c_str());
-    matmill_checkpoint*& target = not_null(result, "result");
-    target = new matmill_checkpoint(std::move(opened));
+    std::vector<NamedArray> named;
+    for (size_t i = 0; i < count; ++i) named.push_back(from_c((&not_null(arrays, "arrays"))[i]));
+    hand_over({named, quantization_config == nullptr ? "" : quantization_config}, not_null(result, "result"));
   });
 }
 

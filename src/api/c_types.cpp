@@ -22,7 +22,7 @@ static_assert(same(ErrorCode::internal, MATMILL_INTERNAL) && Device::cpu().index
 static_assert(sizeof(matmill_view) == 40 && sizeof(matmill_tensor) == 256 && sizeof(matmill_storage) == 48);
 static_assert(sizeof(matmill_problem) == 1016 && sizeof(matmill_moe_problem) == 1320 && sizeof(matmill_call) == 152);
 static_assert(sizeof(matmill_explanation) == 56 && sizeof(matmill_quantize_options) == 128);
-static_assert(sizeof(matmill_moe_call) == 208);
+static_assert(sizeof(matmill_moe_call) == 208 && sizeof(matmill_named_array) == 128);
 static_assert(sizeof(matmill_encoding_traits) == 64 && sizeof(matmill_format_traits) == 64);
 
 template <class C>
@@ -85,6 +85,16 @@ Tensor from_c(const matmill_tensor& tensor) {
           .asymmetric = tensor.asymmetric != 0,
           .packed = tensor.packed != 0,
           .tensor_scale_per_row = tensor.tensor_scale_per_row != 0};
+}
+
+NamedArray from_c(const matmill_named_array& array) {
+  require_unreserved(array, "matmill_named_array");
+  require(array.dimensions >= 0 && array.dimensions <= std::ssize(array.shape),
+          "an array has {} dimensions; the limit is {}", array.dimensions, std::size(array.shape));
+  return {&not_null(array.name, "name"),
+          &not_null(array.dtype, "dtype"),
+          {array.shape, array.shape + array.dimensions},
+          array.data};
 }
 
 matmill_tensor to_c(const Tensor& tensor) {

@@ -3,6 +3,7 @@
 
 #include "core/formats.hpp"
 #include "core/text.hpp"
+#include "matmill/checkpoint.hpp"
 #include "matmill/matmill.h"
 #include "matmill/quantize.hpp"
 
@@ -17,6 +18,7 @@ MoeProblem from_c(const matmill_moe_problem& problem);
 MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& call);
 Context from_c(const matmill_context& context);
 QuantizeOptions from_c(const matmill_quantize_options& options);
+NamedArray from_c(const matmill_named_array& array);
 
 matmill_tensor to_c(const Tensor& tensor);
 matmill_encoding_traits to_c(const EncodingTraits& row);

@@ -3,48 +3,76 @@
 
 #include <cstring>
 
-#include "checkpoint/model_files.hpp"
+#include "checkpoint/quantization.hpp"
 #include "matmill/checkpoint.hpp"
 
 namespace matmill::checkpoint {
 
-using Shape = std::vector<std::int64_t>;
+/// An array that has been read.
+struct Array {
+  std::string dtype;
+  Shape shape;
+  std::string bytes;
 
-/// The arrays whose names start with `prefix`. Whatever checks one throws invalid_argument, and names it.
-struct Layer {
-  const ModelFiles& files;
-  std::string prefix;
+  template <class T>
+  [[nodiscard]] T element(std::int64_t index) const {
+    T value;
+    std::memcpy(&value, bytes.data() + index * sizeof value, sizeof value);
+    return value;
+  }
 
-  [[nodiscard]] bool has(const std::string& suffix) const { return files.find(prefix + suffix) != nullptr; }
-  [[nodiscard]] const StoredArray& at(const std::string& suffix) const;
-  /// The dtype "float" stands for any floating-point one, and a size of -1 for any above 0.
-  [[nodiscard]] const StoredArray& at(const std::string& suffix, std::string_view dtype, const Shape& shape) const;
-  /// The `weights` of each of compressed-tensors' config_groups.
-  [[nodiscard]] std::vector<Json> schemes() const;
-  /// Throws ErrorCode::unsupported.
-  [[noreturn]] void refuse(std::string_view why) const;
+  /// Of a float_type().
+  [[nodiscard]] float float_element(std::int64_t index) const;
+  [[nodiscard]] std::int64_t count() const { return 8 * std::ssize(bytes) / element_bits(dtype); }
 };
 
-template <class T>
-T element(const StoredArray& array, std::int64_t index) {
-  T value;
-  std::memcpy(&value, array.bytes.data() + index * sizeof value, sizeof value);
-  return value;
-}
+/// The arrays whose names start with `prefix`. Whatever checks one throws invalid_argument, and names it.
+class Layer {
+ public:
+  Layer(const Arrays& arrays, const Quantization& quantization, std::string prefix)
+      : arrays_(arrays), quantization_(quantization), prefix_(std::move(prefix)) {}
 
-/// The array has a float_type().
-float float_element(const StoredArray& array, std::int64_t index);
+  [[nodiscard]] const Quantization& quantization() const { return quantization_; }
+  [[nodiscard]] const std::string& prefix() const { return prefix_; }
+  [[nodiscard]] std::string name() const {
+    return prefix_.empty() ? "the layer" : prefix_.substr(0, prefix_.size() - 1);
+  }
+
+  [[nodiscard]] bool has(const std::string& suffix) const { return arrays_.contains(prefix_ + suffix); }
+  const Array& at(const std::string& suffix);
+  /// The dtype "float" stands for any floating-point one, and a size of -1 for any above 0.
+  const Array& at(const std::string& suffix, std::string_view dtype, const Shape& shape);
+  /// The suffix of the weight's scales, however the writer spells it.
+  [[nodiscard]] std::string scale_name() const;
+
+  /// Refuses the layer if it has an array that no one has read, and that could change what its weight means.
+  void require_all_read() const;
+  /// Throws ErrorCode::unsupported.
+  [[noreturn]] void refuse(std::string_view why) const;
+
+ private:
+  const Arrays& arrays_;
+  const Quantization& quantization_;
+  std::string prefix_;
+  std::map<std::string, Array, std::less<>> read_;
+};
+
+/// Whether an array of this name, beside codes, is part of their weight.
+bool is_weight_scale(std::string_view suffix);
+
+/// Whether it says how to quantize a layer's input, its output or the attention cache. The weight means the same
+/// without.
+bool is_activation_scale(std::string_view suffix);
 
 /// Zeroed.
 LoadedWeight allocate(const Storage& storage, const Shape& shape);
 
 LoadedWeight load_plain(const StoredArray& array);
-/// Plain, FP8 or ModelOpt's NVFP4: whatever keeps its codes in `weight`.
-LoadedWeight load_weight(const Layer& layer);
-LoadedWeight load_compressed_fp4(const Layer& layer);
-LoadedWeight load_mxfp4_blocks(const Layer& layer);
-LoadedWeight load_compressed_int4(const Layer& layer);
-LoadedWeight load_gptq(const Layer& layer);
-LoadedWeight load_awq(const Layer& layer);
+/// FP8, MXFP8, NVFP4 or MXFP4, with its codes in the array named `codes`.
+LoadedWeight load_float_codes(Layer& layer, const std::string& codes);
+LoadedWeight load_mxfp4_blocks(Layer& layer);
+LoadedWeight load_compressed_int4(Layer& layer);
+LoadedWeight load_gptq(Layer& layer);
+LoadedWeight load_awq(Layer& layer);
 
 }  // namespace matmill::checkpoint

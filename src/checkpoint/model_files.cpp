@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <set>
-
+#include "checkpoint/safetensors.hpp"
 #include "core/text.hpp"
 
 namespace matmill::checkpoint {
@@ -13,35 +12,34 @@ bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 Json read_if_present(const std::string& path) { return exists(path) ? Json::read(path) : Json(); }
 
-void add_array(const std::string& name, const Safetensors& shard, ModelFiles& files) {
-  files.arrays[name] = &shard.at(name);
-  files.shard_of[name] = &shard;
-}
-
-void open_shards(const std::string& index_path, ModelFiles& files) {
+Arrays open_shards(const std::string& index_path, const std::string& folder) {
   const Json map = Json::read(index_path)["weight_map"];
   map.expect(map.is_object(), "it must give each tensor's file");
+  std::map<std::string, Arrays> shards;
+  Arrays arrays;
   for (const std::string& name : map.keys()) {
     const std::string shard = map[name].string();
     map[name].expect(shard.find('/') == std::string::npos, "a shard must lie beside its index");
-    add_array(name, files.shards.try_emplace(shard, files.folder + shard).first->second, files);
+    if (!shards.contains(shard)) shards[shard] = open_safetensors(folder + shard);
+    require(shards[shard].contains(name), "{}{} has no tensor named {}", folder, shard, name);
+    arrays.insert(shards[shard].extract(name));
   }
+  for (auto& [shard, unlisted] : shards) arrays.merge(unlisted);  // Transformers loads these too
+  return arrays;
 }
 
-/// Older GPTQ, AWQ and ModelOpt checkpoints keep it in a file of its own.
-void find_quantization(ModelFiles& files) {
-  Json& found = files.quantization;
-  for (const Json& place : {files.config, files.config["text_config"]}) {
-    if (found.is_null()) found = place["quantization_config"];
+Quantization find_quantization(const Json& config, const std::string& folder) {
+  for (const Json& place : {config, config["text_config"]}) {
+    for (const char* key : Quantization::kConfigKeys) {
+      if (!place[key].is_null()) return {place[key], "", folder};
+    }
   }
-  std::string implied;
+  // Older GPTQ, AWQ and ModelOpt checkpoints keep it in a file of its own.
   for (const auto& [file, method] : {std::pair{"quantize_config.json", "gptq"}, std::pair{"quant_config.json", "awq"},
                                      std::pair{"hf_quant_config.json", "modelopt"}}) {
-    if (!found.is_null()) break;
-    found = read_if_present(files.folder + file);
-    if (!found.is_null()) implied = method;
+    if (exists(folder + file)) return {Json::read(folder + file), method, folder};
   }
-  files.method = found["quant_method"].name_or(found["quant_algo"].is_null() ? implied : "modelopt");
+  return {};
 }
 
 }  // namespace
@@ -56,26 +54,9 @@ ModelFiles::ModelFiles(const std::string& path) {
   }
   const std::size_t name_start = file.rfind('/') + 1;
   folder = name_start == 0 ? "./" : file.substr(0, name_start);
-  if (file.ends_with(".json")) {
-    open_shards(file, *this);
-  } else {
-    const Safetensors& only = shards.try_emplace(file.substr(name_start), file).first->second;
-    for (const auto& [name, array] : only.arrays()) add_array(name, only, *this);
-  }
+  arrays = file.ends_with(".json") ? open_shards(file, folder) : open_safetensors(file);
   config = read_if_present(folder + "config.json");
-  find_quantization(*this);
-}
-
-const StoredArray* ModelFiles::find(const std::string& name) const {
-  const auto found = arrays.find(name);
-  return found == arrays.end() ? nullptr : found->second;
-}
-
-void ModelFiles::release_pages(const std::string& prefix) const {
-  std::set<const Safetensors*> released;
-  for (auto at = shard_of.lower_bound(prefix); at != shard_of.end() && at->first.starts_with(prefix); ++at) {
-    if (released.insert(at->second).second) at->second->release_pages();
-  }
+  quantization = find_quantization(config, folder);
 }
 
 }  // namespace matmill::checkpoint

@@ -1,13 +1,14 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <memory>
+#include <tuple>
 
 #include "core/file.hpp"
 #include "core/json.hpp"
@@ -16,108 +17,122 @@
 namespace matmill::checkpoint {
 namespace {
 
-constexpr std::int64_t kMostElements = std::int64_t{1} << 48;
+/// Read rather than mapped: a mapping of a file that is overwritten gives garbage, or SIGBUS.
+class WatchedFile {
+ public:
+  explicit WatchedFile(const std::string& path) : path_(path), file_(path, O_RDONLY | O_NONBLOCK) {
+    if (!file_.is_open()) fail_to_read(path, errno);
+    opened_ = status();
+    require(S_ISREG(opened_.st_mode), "{} is not a regular file", path);
+  }
 
-std::vector<std::int64_t> whole_numbers(const Json& list) {
+  [[nodiscard]] std::int64_t size() const { return opened_.st_size; }
+
+  void read(std::int64_t offset, std::int64_t count, void* destination) const {
+    std::int64_t done = 0;
+    while (done < count) {
+      const ssize_t got =
+          pread(file_.descriptor(), static_cast<char*>(destination) + done, count - done, offset + done);
+      if (got == 0) break;
+      if (got < 0 && errno != EINTR) fail_to_read(path_, errno);
+      if (got > 0) done += got;
+    }
+    const auto version = [](const struct stat& file) {
+      return std::tuple(file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec);
+    };
+    require(done == count && version(status()) == version(opened_), "{} has changed since it was opened; open it again",
+            path_);
+  }
+
+  [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const {
+    std::string contents(count, '\0');
+    read(offset, count, contents.data());
+    return contents;
+  }
+
+ private:
+  [[nodiscard]] struct stat status() const {
+    struct stat now = {};
+    if (fstat(file_.descriptor(), &now) != 0) fail_to_read(path_, errno);
+    return now;
+  }
+
+  std::string path_;
+  OpenFile file_;
+  struct stat opened_ = {};
+};
+
+using Range = std::pair<std::int64_t, std::int64_t>;
+
+Shape whole_numbers(const Json& list) {
   list.expect(list.is_list(), "it must be a list");
-  std::vector<std::int64_t> numbers;
+  Shape numbers;
   for (const Json& number : list.items()) numbers.push_back(number.integer());
   return numbers;
 }
 
-StoredArray read_entry(const Json& entry, std::string_view data, std::string_view where) {
-  StoredArray array = {entry["dtype"].string(), whole_numbers(entry["shape"]), {}};
-  std::int64_t size = element_bytes(array.dtype);
-  entry["dtype"].expect(size != 0, "that is an unknown dtype");
-  entry["shape"].expect(array.shape.size() <= Safetensors::kMostDimensions, "a tensor has at most 8 dimensions");
-  std::int64_t most = kMostElements;
-  for (const std::int64_t extent : array.shape) {
-    require(extent <= most, "{} has a shape of over 2^48 elements", where);
-    most /= std::max<std::int64_t>(extent, 1);
-    size *= extent;
-  }
-  const auto offsets = whole_numbers(entry["data_offsets"]);
+std::int64_t header_size(const WatchedFile& file, const std::string& path) {
+  constexpr std::string_view kLfsPointer = "version https://git-lfs";
+  const std::string start = file.read(0, std::min(file.size(), std::ssize(kLfsPointer)));
+  require(start != kLfsPointer, "{} is a Git LFS pointer; fetch it with git lfs pull", path);
+  std::uint64_t bytes = 0;
+  require(start.size() >= sizeof bytes, "{} has {} bytes, too few for a safetensors file", path, file.size());
+  std::memcpy(&bytes, start.data(), sizeof bytes);
+  require(bytes <= file.size() - sizeof bytes,
+          "{} has {} bytes but announces a header of {}; it is not a whole safetensors file", path, file.size(), bytes);
+  require(bytes <= Json::kMostBytes, "{} has a header of {} bytes; the limit is 100 MB", path, bytes);
+  return static_cast<std::int64_t>(bytes);
+}
+
+Range range_of(const Json& entry, std::int64_t size, std::int64_t data_bytes, std::string_view where) {
+  const Shape offsets = whole_numbers(entry["data_offsets"]);
   require(offsets.size() == 2 && offsets[0] <= offsets[1], "{} needs data_offsets with a start and an end", where);
-  require(offsets[1] <= std::ssize(data), "{} ends at byte {} of {}; the file may be cut short, so fetch it again",
-          where, offsets[1], data.size());
-  array.bytes = data.substr(offsets[0], offsets[1] - offsets[0]);
-  require(std::ssize(array.bytes) == size, "{} has {} bytes, but its shape needs {}", where, array.bytes.size(), size);
-  return array;
+  require(offsets[1] <= data_bytes, "{} ends at byte {} of {}; the file may be cut short, so fetch it again", where,
+          offsets[1], data_bytes);
+  require(offsets[1] - offsets[0] == size, "{} has {} bytes, but its shape needs {}", where, offsets[1] - offsets[0],
+          size);
+  return {offsets[0], offsets[1]};
 }
 
 /// Without overlaps, a small file cannot pose as a large model.
-void require_exact_cover(const Safetensors::Arrays& arrays, std::string_view data, const std::string& path) {
-  std::vector<std::pair<std::size_t, std::size_t>> ranges = {{data.size(), 0}};
-  for (const auto& [name, array] : arrays) ranges.emplace_back(array.bytes.data() - data.data(), array.bytes.size());
+void require_exact_cover(std::vector<Range> ranges, std::int64_t data_bytes, const std::string& path) {
+  ranges.emplace_back(data_bytes, data_bytes);
   std::sort(ranges.begin(), ranges.end());
-  std::size_t end = 0;
-  for (const auto& [start, size] : ranges) {
-    require(start == end, "{} is damaged: its tensors {} at byte {} of the data", path,
-            start < end ? "overlap" : "leave a gap", std::min(start, end));
-    end += size;
+  std::int64_t covered = 0;
+  for (const auto& [start, end] : ranges) {
+    require(start == covered, "{} is damaged: its tensors {} at byte {} of the data", path,
+            start < covered ? "overlap" : "leave a gap", std::min(start, covered));
+    covered = end;
   }
 }
 
 }  // namespace
 
-std::int64_t element_bytes(std::string_view dtype) {
-  if (dtype == "BOOL" || dtype == "U8" || dtype == "I8" || dtype.starts_with("F8_")) return 1;
-  if (dtype == "F16" || dtype == "BF16" || dtype == "I16" || dtype == "U16") return 2;
-  if (dtype == "F32" || dtype == "I32" || dtype == "U32") return 4;
-  return dtype == "F64" || dtype == "I64" || dtype == "U64" ? 8 : 0;
-}
-
-std::optional<DType> float_type(std::string_view dtype) {
-  if (dtype == "F32") return DType::f32;
-  if (dtype == "F16") return DType::f16;
-  if (dtype == "BF16") return DType::bf16;
-  if (dtype == "F8_E4M3") return DType::e4m3;
-  if (dtype == "F8_E5M2") return DType::e5m2;
-  return dtype == "F8_E8M0" ? std::optional(DType::e8m0) : std::nullopt;
-}
-
-void Safetensors::map() {
-  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  struct stat status {};
-  const bool found = descriptor >= 0 && fstat(descriptor, &status) == 0;
-  size_ = static_cast<std::size_t>(status.st_size);
-  const bool plausible = found && S_ISREG(status.st_mode) && size_ >= sizeof(std::uint64_t);
-  void* address = plausible ? mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0) : MAP_FAILED;
-  const int error = errno;
-  if (descriptor >= 0) close(descriptor);
-  require(!found || S_ISREG(status.st_mode), "{} is not a regular file, so it cannot be mapped", path_);
-  require(!found || plausible, "{} has {} bytes, too few for a safetensors file", path_, size_);
-  if (address == MAP_FAILED) fail_to_read(path_, error);
-  mapping_.reset(static_cast<char*>(address), [size = size_](char* start) { munmap(start, size); });
-}
-
-Safetensors::Safetensors(const std::string& path) : path_(path) {
-  map();
-  const std::string_view contents(mapping_.get(), size_);
-  require(!contents.starts_with("version https://git-lfs"), "{} is a Git LFS pointer; fetch it with git lfs pull",
-          path);
-  std::uint64_t header_bytes = 0;
-  std::memcpy(&header_bytes, contents.data(), sizeof header_bytes);
-  const std::string_view rest = contents.substr(sizeof header_bytes);
-  require(header_bytes <= rest.size(),
-          "{} has {} bytes but announces a header of {}; it is not a whole safetensors file", path, size_,
-          header_bytes);
-  require(header_bytes <= Json::kMostBytes, "{} has a header of {} bytes; the limit is 100 MB", path, header_bytes);
-  const Json header = Json::parse(rest.substr(0, header_bytes), "the header of " + path);
+Arrays open_safetensors(const std::string& path) {
+  const auto file = std::make_shared<const WatchedFile>(path);
+  const std::int64_t header_bytes = header_size(*file, path);
+  const Json header = Json::parse(file->read(8, header_bytes), "the header of " + path);
   header.expect(header.is_object(), "it must be a JSON object");
-  const std::string_view data = rest.substr(header_bytes);
+  const std::int64_t data_start = 8 + header_bytes;
+  const std::int64_t data_bytes = file->size() - data_start;
+  Arrays arrays;
+  std::vector<Range> ranges;
   for (const std::string& name : header.keys()) {
-    if (name != "__metadata__") arrays_[name] = read_entry(header[name], data, text("{} in {}", name, path));
+    if (name == "__metadata__") continue;
+    const Json entry = header[name];
+    const std::string where = text("{} in {}", name, path);
+    StoredArray& array = arrays[name];
+    array.dtype = entry["dtype"].string();
+    array.shape = whole_numbers(entry["shape"]);
+    array.size = array_bytes(array.dtype, array.shape, where);
+    ranges.push_back(range_of(entry, array.size, data_bytes, where));
+    array.copy_to = [file, offset = data_start + ranges.back().first, size = array.size](void* destination) {
+      file->read(offset, size, destination);
+    };
+    array.file = path.substr(path.rfind('/') + 1);
   }
-  require_exact_cover(arrays_, data, path);
+  require_exact_cover(std::move(ranges), data_bytes, path);
+  return arrays;
 }
-
-const StoredArray& Safetensors::at(std::string_view name) const {
-  const auto found = arrays_.find(name);
-  require(found != arrays_.end(), "{} has no tensor named {}", path_, name);
-  return found->second;
-}
-
-void Safetensors::release_pages() const { madvise(mapping_.get(), size_, MADV_DONTNEED); }
 
 }  // namespace matmill::checkpoint

@@ -73,16 +73,20 @@ void add_report_flags(CLI::App& app, ReportOptions& options) {
 }
 
 void add_quantize_flags(CLI::App& app, QuantizeModelOptions& options) {
-  app.add_option("model", options.model_path, "A plain model in safetensors")->type_name("FOLDER")->required();
+  app.add_option("model", options.model_path, "A plain or FP8 model in safetensors")->type_name("FOLDER")->required();
   app.add_option("-o,--output", options.output_path, "A new or empty folder")->type_name("FOLDER")->required();
-  app.add_option("--format", options.format, "fp8-tensor, fp8-row, fp8-block, int4, mxfp4 or nvfp4")
+  app.add_option("--format", options.format, "fp8-tensor, fp8-row, fp8-block, mxfp8, int4, mxfp4 or nvfp4")
       ->type_name("NAME")
       ->required();
   app.add_option("--scale-rule", options.scale_rule, "Of nvfp4, by default mse (Four Over Six); static_6 is plain")
       ->type_name("NAME");
-  add_number(app, "--group-size", options.group_size, 0, 128, "Of int4: 32, 64, 128 (default), or 0 for a whole row");
+  add_number(app, "--group-size", options.group_size, 0, 128,
+             "Of int4: 32, 64, 128, or 0 for a row; by default the largest that fits");
   app.add_flag("--asymmetric", options.asymmetric, "Of int4: store zero points");
   add_list(app, "--ignore", options.ignored, "PATTERN,..", "More layers to keep as they are; * matches any text");
+  add_list(app, "--layer-format", options.layer_formats, "PATTERN=NAME,..", "Another format for some layers");
+  app.add_option("--device", options.selection.device, "By default the first GPU, or else the CPU")
+      ->type_name("cpu|cuda:N");
   app.add_flag("--quiet", options.quiet, "Print only the summary");
 }
 

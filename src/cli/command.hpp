@@ -41,6 +41,8 @@ struct QuantizeModelOptions {
   std::optional<int> group_size;
   bool asymmetric = false;
   std::vector<std::string> ignored;
+  std::vector<std::string> layer_formats;
+  Selection selection;  ///< only its device
   bool quiet = false;
 };
 

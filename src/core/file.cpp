@@ -16,26 +16,6 @@
 namespace matmill {
 namespace {
 
-class OpenFile {
- public:
-  explicit OpenFile(int descriptor) : descriptor_(descriptor) {}
-  OpenFile(const std::string& path, int flags, mode_t mode = 0)
-      : descriptor_(open(path.c_str(), flags | O_CLOEXEC, mode)) {}
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() {
-    const int error = errno;
-    if (is_open()) close(descriptor_);
-    errno = error;
-  }
-
-  [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
-  [[nodiscard]] int descriptor() const { return descriptor_; }
-
- private:
-  int descriptor_;
-};
-
 std::optional<std::string> read_all(int descriptor, std::size_t most_bytes) {
   std::string contents;
   std::array<char, 16384> chunk{};
@@ -58,6 +38,15 @@ void copy_permissions(const struct stat& from, int descriptor) {
 bool is_same(const struct stat& a, const struct stat& b) { return a.st_dev == b.st_dev && a.st_ino == b.st_ino; }
 
 }  // namespace
+
+OpenFile::OpenFile(const std::string& path, int flags, mode_t mode)
+    : descriptor_(open(path.c_str(), flags | O_CLOEXEC, mode)) {}
+
+OpenFile::~OpenFile() {
+  const int error = errno;
+  if (is_open()) close(descriptor_);
+  errno = error;
+}
 
 bool write_all(int descriptor, std::string_view contents) {
   while (descriptor >= 0 && !contents.empty()) {

@@ -10,6 +10,22 @@
 
 namespace matmill {
 
+/// Owns a descriptor. If opening fails, errno says why.
+class OpenFile {
+ public:
+  explicit OpenFile(int descriptor) : descriptor_(descriptor) {}
+  OpenFile(const std::string& path, int flags, mode_t mode = 0);
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile();
+
+  [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
 /// Writes to a temporary name beside `path`, syncs and renames, so that a reader sees the old file or the new one.
 /// Follows a symbolic link and keeps an existing file's permissions. Writes straight to a device or a pipe, and adds to
 /// the file that standard output or error goes to. Throws as fail_to_write() does.

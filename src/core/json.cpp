@@ -1,6 +1,7 @@
 #include "core/json.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -24,12 +25,35 @@ const Node& node_of(const std::shared_ptr<const void>& pointer) {
 /// One would cut short a file's name, a name in the C ABI, or the message that quotes it.
 bool has_nul(const std::string& words) { return words.find('\0') != std::string::npos; }
 
+/// Python writes these for numbers, and the library refuses them. In a tree, each is a string that starts with a NUL.
+constexpr std::array<std::string_view, 3> kNonFinite = {"NaN", "Infinity", "-Infinity"};
+
+std::string stand_in_for(std::string_view word) { return text(R"("\u0000{}")", word); }
+
+bool is_stand_in(const Node& node) {
+  if (!node.is_string()) return false;
+  const std::string_view words = node.get_ref<const std::string&>();
+  return words.starts_with('\0') && std::ranges::count(kNonFinite, words.substr(1)) > 0;
+}
+
 std::string dump_node(const Node& node, int indent = -1) {
-  return node.dump(indent, ' ', false, Node::error_handler_t::replace);
+  std::string dumped = node.dump(indent, ' ', false, Node::error_handler_t::replace);
+  for (const std::string_view word : kNonFinite) {
+    const std::string stand_in = stand_in_for(word);
+    std::string restored;
+    std::size_t done = 0;
+    for (std::size_t at = dumped.find(stand_in); at != std::string::npos; at = dumped.find(stand_in, at + 1)) {
+      if (at > 0 && dumped[at - 1] == '\\') continue;  // a quotation mark inside a string
+      restored.append(dumped, done, at - done).append(word);
+      done = at + stand_in.size();
+    }
+    dumped = restored.append(dumped, done);
+  }
+  return dumped;
 }
 
 /// Also bounds the nesting, since copying and printing a value recurse.
-std::string without_non_finite(std::string_view contents, const std::string& origin) {
+std::string with_stand_ins(std::string_view contents, const std::string& origin) {
   std::string strict;
   strict.reserve(contents.size());
   int depth = 0;
@@ -49,13 +73,13 @@ std::string without_non_finite(std::string_view contents, const std::string& ori
     } else if (rest[0] == ']' || rest[0] == '}') {
       --depth;
     } else {
-      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      for (const std::string_view word : kNonFinite) {
         if (!rest.starts_with(word)) continue;
         length = word.size();
         is_non_finite = true;
       }
     }
-    strict += is_non_finite ? "null" : rest.substr(0, length);
+    strict += is_non_finite ? stand_in_for(rest.substr(0, length)) : rest.substr(0, length);
     i += length;
   }
   return strict;
@@ -63,11 +87,31 @@ std::string without_non_finite(std::string_view contents, const std::string& ori
 
 }  // namespace
 
+Json::Json(const std::string& words) : node_(std::make_shared<Node>(words)) {}
+Json::Json(std::int64_t number) : node_(std::make_shared<Node>(number)) {}
+Json::Json(bool flag) : node_(std::make_shared<Node>(flag)) {}
+
+Json Json::object(const Members& members) {
+  const auto node = std::make_shared<Node>(Node::object());
+  for (const auto& [key, value] : members) (*node)[key] = node_of(value.node_);
+  Json result;
+  result.node_ = node;
+  return result;
+}
+
+Json Json::list(const std::vector<Json>& items) {
+  const auto node = std::make_shared<Node>(Node::array());
+  for (const Json& item : items) node->push_back(node_of(item.node_));
+  Json result;
+  result.node_ = node;
+  return result;
+}
+
 Json Json::parse(std::string_view contents, const std::string& origin) {
   Json root;
   root.origin_ = origin;
   try {
-    root.node_ = std::make_shared<Node>(Node::parse(without_non_finite(contents, origin), nullptr, true, true));
+    root.node_ = std::make_shared<Node>(Node::parse(with_stand_ins(contents, origin), nullptr, true, true));
   } catch (const Node::exception& error) {
     std::string_view reason = error.what();
     reason.remove_prefix(reason.find(']') + 2);
@@ -88,7 +132,7 @@ bool Json::is_string() const { return node_of(node_).is_string(); }
 
 Json Json::child(const void* node, std::string path) const {
   Json result;
-  result.node_ = std::shared_ptr<const void>(node_, node);
+  if (node != nullptr && !is_stand_in(*static_cast<const Node*>(node))) result.node_ = {node_, node};
   result.origin_ = origin_;
   result.path_ = std::move(path);
   return result;
@@ -158,6 +202,15 @@ Json Json::with(const std::string& key, const Json& value) const {
   expect(is_null() || is_object(), "it must be a JSON object");
   const auto copy = std::make_shared<Node>(node_of(node_));
   (*copy)[key] = node_of(value.node_);
+  Json result = *this;
+  result.node_ = copy;
+  return result;
+}
+
+Json Json::without(const std::string& key) const {
+  expect(is_object(), "it must be a JSON object");
+  const auto copy = std::make_shared<Node>(node_of(node_));
+  copy->erase(key);
   Json result = *this;
   result.node_ = copy;
   return result;

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace matmill {
@@ -17,9 +18,19 @@ class Json {
   static constexpr std::size_t kMostBytes = 100'000'000;
   static constexpr int kMostDepth = 64;
 
-  Json() = default;
+  using Members = std::vector<std::pair<std::string, Json>>;
 
-  /// Takes a byte order mark, comments and Python's NaN and Infinity, which read as null. `origin` is for errors.
+  Json() = default;
+  Json(const std::string& words);
+  Json(const char* words) : Json(std::string(words)) {}
+  Json(std::int64_t number);
+  Json(int number) : Json(std::int64_t{number}) {}
+  Json(bool flag);
+  static Json object(const Members& members);
+  static Json list(const std::vector<Json>& items);
+
+  /// Takes a byte order mark, comments and Python's NaN and Infinity, which read as null and dump as they were.
+  /// `origin` is for errors.
   static Json parse(std::string_view contents, const std::string& origin);
   static Json read(const std::string& path);
 
@@ -44,6 +55,8 @@ class Json {
 
   /// A copy of an object, with one member added or replaced.
   [[nodiscard]] Json with(const std::string& key, const Json& value) const;
+  /// A copy of an object, less one member.
+  [[nodiscard]] Json without(const std::string& key) const;
   /// On one line without an indent.
   [[nodiscard]] std::string dump(int indent = -1) const;
 

@@ -5,7 +5,8 @@
 
 #include <thread>
 
-#include "checkpoint/layer.hpp"
+#include "checkpoint/model_files.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "core/file.hpp"
 #include "core/text.hpp"
 #include "matmill/matmill.h"
@@ -101,22 +102,20 @@ TEST_F(Checkpoints, EveryLayoutDecodesExactlyAndMultiplies) {
         EXPECT_TRUE(name == kWeight || name.find("input") != name.npos);
       continue;
     }
-    for (const std::string name : {"gate_up_proj", "down_proj"}) {
-      expect_weight(checkpoint.load("model.layers.0.mlp.experts." + name), expected.load(name + ".dequant"));
-    }
+    // The rows of gate_up_proj change places, which the Python tests follow.
+    expect_weight(checkpoint.load("model.layers.0.mlp.experts.down_proj"), expected.load("down_proj.dequant"));
   }
 }
 
 TEST_F(Checkpoints, ALayerMaySpanShards) {
-  const Safetensors whole(golden("gptq_v2/model.safetensors"));
   std::string map;
-  for (const auto& [name, array] : whole.arrays()) {
+  for (const auto& [name, array] : open_safetensors(golden("gptq_v2/model.safetensors"))) {
     const std::string shape = array.shape.size() == 1 ? "256" : text("{},{}", array.shape[0], array.shape[1]);
-    const std::string header = text(R"({{"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[0,{}]}}}})", name,
-                                    array.dtype, shape, array.bytes.size());
+    const std::string header =
+        text(R"({{"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[0,{}]}}}})", name, array.dtype, shape, array.size);
     const uint64_t size = header.size();
-    write_file_atomically(
-        folder / name, text("{}{}{}", std::string_view(reinterpret_cast<const char*>(&size), 8), header, array.bytes));
+    write_file_atomically(folder / name, text("{}{}{}", std::string_view(reinterpret_cast<const char*>(&size), 8),
+                                              header, array.bytes()));
     map += text(R"({}"{}":"{}")", map.empty() ? "" : ",", name, name);
   }
   const auto write_index = [&](const std::string& more) {
@@ -142,9 +141,9 @@ TEST_F(Checkpoints, WhatWouldDecodeWronglyIsRefused) {
       {"gptq_v1_asym_actorder", "g_idx", "other", "g_idx is missing"},
       {"awq_gemm", "gemm", "GEMV", "gemv"},
       {"awq_gemm", "128", "64", "fits no group_size"},
-      {"fp8_block", "128", "96", "blocks are [96,128]"},
+      {"fp8_block", "128", "96", "blocks of [96, 128]"},
       {"ct_w4a16_asym_actorder", "zero_point", "zero_other", "zero_point is missing"},
-      {"ct_nvfp4", "[32,16]", "[16,32]", "this layout needs F8_E4M3 [32, 16]"}};
+      {"ct_nvfp4", "[32,16]", "[16,32]", "F8_E4M3 scales [16, 32]"}};
   for (const auto& [layout, from, to, reason] : edits) {
     copy(layout, from, to);
     expect_refusal(reason);
@@ -176,6 +175,30 @@ TEST_F(Checkpoints, ThroughTheCAbi) {
   EXPECT_EQ(std::vector(weight.column_order, weight.column_order + weight.shape[1]), twin.column_order);
   EXPECT_EQ(std::memcmp(weight.storage, twin.storage.get(), storage_bytes(twin.tensor)), 0);
   matmill_loaded_weight_free(&weight);
+}
+
+TEST(CheckpointInMemory, AnEnginesArraysBecomeAWeight) {
+  const std::vector<uint32_t> codes(4 * 8, 0x9A9A9A9AU);
+  const std::vector<uint16_t> scales(8, 0x4000);  // 2
+  const uint32_t zeros = 0x77777777U;
+  matmill_named_array arrays[] = {{"qweight", "I32", 2, {4, 8}, codes.data(), {}},
+                                  {"scales", "F16", 2, {1, 8}, scales.data(), {}},
+                                  {"qzeros", "I32", 2, {1, 1}, &zeros, {}}};
+  const char* config = R"({"quant_method": "gptq", "bits": 4, "group_size": 32})";
+  matmill_checkpoint* checkpoint = nullptr;
+  ASSERT_EQ(matmill_checkpoint_open_arrays(arrays, 3, config, &checkpoint), MATMILL_OK);
+  matmill_loaded_weight weight{};
+  ASSERT_EQ(matmill_checkpoint_load(checkpoint, "weight", &weight), MATMILL_OK);
+  matmill_checkpoint_close(checkpoint);
+  EXPECT_THAT(std::vector(weight.shape, weight.shape + weight.dimensions), testing::ElementsAre(8, 32));
+  EXPECT_EQ(*static_cast<const uint8_t*>(weight.tensor.values.data), 0x9A);
+  EXPECT_FALSE(weight.tensor.asymmetric);
+  matmill_loaded_weight_free(&weight);
+
+  arrays[2].data = nullptr;
+  EXPECT_EQ(matmill_checkpoint_open_arrays(arrays, 3, config, &checkpoint), MATMILL_INVALID_ARGUMENT);
+  arrays[2].dimensions = 9;
+  EXPECT_EQ(matmill_checkpoint_open_arrays(arrays, 3, config, &checkpoint), MATMILL_INVALID_ARGUMENT);
 }
 
 }  // namespace

@@ -82,10 +82,12 @@ TEST_F(QuantizeCommand, EveryFormatReadsBackWithTheErrorThatWasShown) {
 }
 
 TEST_F(QuantizeCommand, KeepsTheRestOfTheModelAndShowsProgress) {
-  EXPECT_THAT(command(line("int4 --ignore *.q_proj", "out/"), true).err, HasSubstr("0/1 layers.0.k_proj"));
+  const Outcome outcome = command(line("int4", "out/"), true);
+  EXPECT_THAT(outcome.err, HasSubstr("1/2 layers.0.k_proj"));
+  EXPECT_THAT(outcome.out, HasSubstr("kept 2 (a router: 1; an embedding, a norm or a head: 1)"));
   const Json config = Json::read(outputs / "out/config.json");
   EXPECT_EQ(config["hidden_size"].integer(), 256);
-  EXPECT_EQ(config["quantization_config"]["ignore"].dump(), R"(["lm_head","embed","layers.0.gate","layers.0.q_proj"])");
+  EXPECT_THAT(config["quantization_config"]["ignore"].dump(), HasSubstr(R"("embed","layers.0.gate","lm_head")"));
   EXPECT_EQ(read_whole_file(outputs / "out/tokenizer.json"), "{}");
   expect_refusal(line("int4"), Exit::bad_usage, "exists already");
   expect_refusal("quantize --format int4 -o " + outputs / "again " + outputs / "out", Exit::bad_usage,
@@ -97,6 +99,9 @@ TEST_F(QuantizeCommand, AFailureLeavesNothingBehind) {
   expect_refusal(line("nvfp4 --asymmetric"), Exit::bad_usage, "go with int4");
   expect_refusal(line("int4 --scale-rule mse"), Exit::bad_usage, "mse");
   expect_refusal(line("int4 --ignore typo"), Exit::bad_usage, "matches no layer");
+  expect_refusal(line("int4 --layer-format typo=fp8"), Exit::bad_usage, "matches no layer");
+  expect_refusal(line("int4 --layer-format *.q_proj"), Exit::bad_usage, "a pattern and a format");
+  expect_refusal(line("int4 --ignore *.q_proj"), Exit::bad_usage, "or fused with such a layer: 2");
   values.set(0, 5, 5, std::numeric_limits<float>::quiet_NaN());
   write_shard("b", {"layers.0.k_proj.weight", "layers.0.gate.weight"});
   expect_refusal(line("int4"), Exit::bad_usage, "k_proj.weight holds NaN");
@@ -129,12 +134,12 @@ TEST_F(QuantizeCommand, AnEmptyFolderIsFilledAndNotReplaced) {
 
 TEST_F(QuantizeCommand, FinishedFilesAreKeptIfTheirNameWasTaken) {
   {
-    checkpoint::PendingFolder folder(outputs / "out");
+    checkpoint::PendingFolder folder(outputs / "out", model.path());
     write_file_atomically(folder / "config.json", "{}");
     write_file_atomically(outputs / "out", "taken");
     EXPECT_THAT([&] { folder.commit("config.json"); }, testing::ThrowsMessage<Error>(HasSubstr("are kept in")));
   }
-  EXPECT_EQ(read_whole_file(outputs / outputs.list().at(1) + "/config.json"), "{}");
+  EXPECT_EQ(read_whole_file(outputs / outputs.list().at(1) + "/model/config.json"), "{}");
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ void add_array(std::string_view line, std::string& header, std::string& data) {
   const std::vector<std::string> words = split(line.substr(0, equals), " ");
   const std::vector<std::string> values = split(line.substr(equals), "= ");
   require(words.size() >= 2, "an array needs a name and a type");
-  const int64_t width = checkpoint::element_bytes(words[1]);
+  const int64_t width = checkpoint::element_bits(words[1]) / 8;
   std::string shape;
   int64_t count = 1;
   for (std::size_t i = 2; i < words.size(); ++i) {
@@ -74,6 +74,7 @@ void load_and_quantize(std::string_view input) {
   if (format.is_null()) return;
   options.format = format.string();
   options.output_path = scratch("quantized");
+  options.selection.device = "cpu";
   std::filesystem::remove_all(options.output_path);
   std::ostringstream shown;
   cli::Console console(shown, shown, false);

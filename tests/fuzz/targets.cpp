@@ -34,9 +34,8 @@ void read_json(std::string_view input) {
 }
 
 void read_safetensors(std::string_view input) {
-  const checkpoint::Safetensors file(saved("one.safetensors", input));
   std::string data;
-  for (const auto& [name, array] : file.arrays()) data += array.bytes;
+  for (const auto& [name, array] : checkpoint::open_safetensors(saved("one.safetensors", input))) data += array.bytes();
   ensure(std::is_permutation(data.begin(), data.end(), input.end() - std::ssize(data)),
          "the arrays are the file's end");
 }

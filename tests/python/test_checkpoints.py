@@ -15,6 +15,8 @@ def test_every_layout_decodes_exactly_and_multiplies(layout, device):
     for key in set(expectations) - {"source"}:
         name = "down_proj.weight" if key == "dequant" else f"experts.{key.removesuffix('.dequant')}"
         w, expected = weights[f"model.layers.0.mlp.{name}"], expectations[key]
+        if key.startswith("gate_up"):
+            expected = torch.cat([expected[:, ::2], expected[:, 1::2]], 1)
         assert isinstance(w, matmill.ReorderedWeight) == layout.endswith("actorder")
         assert torch.equal(w.dequantize(), expected)
         x = torch.randn(*expected.shape[:-2], 5, expected.shape[-1], device=device).to(expected.dtype)

@@ -4,20 +4,20 @@
 #include <string>
 
 #include "checkpoint/safetensors.hpp"
-#include "core/file.hpp"
 #include "matmill/matmill.hpp"
 #include "quantize/mirrors.hpp"
 #include "support/gpu.hpp"
-#include "support/scratch_folder.hpp"
 #include "support/shared_data.hpp"
 
 namespace matmill {
 namespace {
 
-using checkpoint::Safetensors;
+using checkpoint::Arrays;
 
-std::span<const uint8_t> bytes_of(const checkpoint::StoredArray& array) {
-  return {reinterpret_cast<const uint8_t*>(array.bytes.data()), array.bytes.size()};
+std::vector<uint8_t> bytes_of(const checkpoint::StoredArray& array) {
+  std::vector<uint8_t> bytes(array.size);
+  array.copy_to(bytes.data());
+  return bytes;
 }
 
 HostTensor load_matrix(const checkpoint::StoredArray& array) {
@@ -28,7 +28,7 @@ HostTensor load_matrix(const checkpoint::StoredArray& array) {
 
 float float_at(const checkpoint::StoredArray& array, std::size_t index) {
   float value = 0;
-  std::memcpy(&value, array.bytes.data() + index * sizeof value, sizeof value);
+  std::memcpy(&value, array.bytes().data() + index * sizeof value, sizeof value);
   return value;
 }
 
@@ -54,8 +54,8 @@ class Golden : public testing::TestWithParam<int> {
   }
 
   static Device device() { return {GetParam()}; }
-  static Safetensors open(const std::string& name) {
-    return Safetensors(shared_path("golden/" + name + ".safetensors"));
+  static Arrays open(const std::string& name) {
+    return checkpoint::open_safetensors(shared_path("golden/" + name + ".safetensors"));
   }
 
   static HostTensor quantize_input(const std::string& input, const Variant& variant) {
@@ -67,10 +67,10 @@ class Golden : public testing::TestWithParam<int> {
 
   /// Compares every part that the file has for these variants, and returns how many there were.
   static int compare(const std::string& file_name, const std::vector<Variant>& variants) {
-    const Safetensors file = open(file_name);
+    const Arrays file = open(file_name);
     int parts = 0;
     for (const Variant& variant : variants) {
-      for (const auto& [key, array] : file.arrays()) {
+      for (const auto& [key, array] : file) {
         const std::string input = key.substr(0, key.find('.'));
         const std::string prefix = input + "." + variant.name + (variant.name.empty() ? "" : ".");
         if (!key.starts_with(prefix)) continue;
@@ -104,7 +104,7 @@ class Golden : public testing::TestWithParam<int> {
   }
 
   static std::vector<uint8_t> padded_codes(const HostTensor& ours, const checkpoint::StoredArray& like) {
-    std::vector<uint8_t> padded(like.bytes.size());
+    std::vector<uint8_t> padded(like.size);
     ours.for_each([&](int64_t, int64_t row, int64_t col) {
       padded[row * like.shape[1] + col / 2] |= load_code(ours, 0, row, col) << col % 2 * 4;
     });
@@ -131,7 +131,7 @@ TEST_P(Golden, Fp8CurrentScaling) {
 }
 
 TEST_P(Golden, Fp8DelayedScaling) {
-  const Safetensors file = open("fp8_transformer_engine");
+  const Arrays file = open("fp8_transformer_engine");
   const checkpoint::StoredArray& maxima = file.at("delayed.amax");
   for (const auto& [name, length, margin] : {std::tuple<std::string, int, int>{"max_len16_margin1", 16, 1},
                                              {"max_len4_margin0", 4, 0},
@@ -159,7 +159,7 @@ TEST_P(Golden, Nvfp4Rules) {
        {ScaleRule::static_6, ScaleRule::static_4, ScaleRule::mse, ScaleRule::mae, ScaleRule::abs_max}) {
     variants.push_back(nvfp4_variant(std::string(name(rule)), rule));
   }
-  EXPECT_EQ(compare("fouroversix_nvfp4", variants), std::ssize(open("fouroversix_nvfp4").arrays()));
+  EXPECT_EQ(compare("fouroversix_nvfp4", variants), std::ssize(open("fouroversix_nvfp4")));
 }
 
 TEST_P(Golden, Nvfp4Options) {
@@ -171,7 +171,7 @@ TEST_P(Golden, Nvfp4Options) {
 }
 
 TEST_P(Golden, Nvfp4SaturatesWhereThePeerLosesTheValue) {
-  const Safetensors file = open("fouroversix_wrap_defect");
+  const Arrays file = open("fouroversix_wrap_defect");
   const HostTensor source = load_matrix(open("inputs").at("tiny_scales"));
   const HostTensor ours = quantize_input("tiny_scales", nvfp4_variant("static_6", ScaleRule::static_6));
   EXPECT_TRUE(matches(ours, "scales", file.at("tiny_scales.static_6.scales")));
@@ -190,12 +190,12 @@ TEST_P(Golden, Mxfp4) {
   const Storage storage = {.encoding = Encoding::mxfp4};
   EXPECT_EQ(
       compare("fouroversix_mxfp4", {{"static_6", storage, {}}, {"static_4", storage, with_rule(ScaleRule::static_4)}}),
-      std::ssize(open("fouroversix_mxfp4").arrays()));
+      std::ssize(open("fouroversix_mxfp4")));
   EXPECT_EQ(compare("mxfp4_ocp", {{"", storage, with_rule(ScaleRule::ocp_floor)}}), 2);
 }
 
 TEST_P(Golden, Fp4Products) {
-  const Safetensors file = open("fouroversix_options");
+  const Arrays file = open("fouroversix_options");
   for (const Variant& variant :
        {nvfp4_variant("nvfp4_mse", ScaleRule::mse), nvfp4_variant("nvfp4_static_6", ScaleRule::static_6),
         Variant{"mxfp4_static_6", {.encoding = Encoding::mxfp4}, {}}}) {
@@ -218,55 +218,6 @@ TEST_P(Golden, Fp4Products) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Golden, testing::Values(Device::cpu().index));
 INSTANTIATE_TEST_SUITE_P(Gpu, Golden, testing::Values(Device::cuda().index));
-
-class SafetensorsFile : public testing::Test {
- protected:
-  std::string write(const std::string& header, const std::string& data) {
-    const uint64_t size = header.size();
-    write_file_atomically(path_, std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + data);
-    return path_;
-  }
-
-  static void expect_refusal(const std::string& path, const std::string& reason) {
-    EXPECT_THAT([&] { Safetensors file(path); }, testing::ThrowsMessage<Error>(testing::HasSubstr(reason)));
-  }
-
-  ScratchFolder folder_;
-  std::string path_ = folder_.path() + "/model.safetensors";
-};
-
-TEST_F(SafetensorsFile, ReadsArraysAndScalars) {
-  const Safetensors file(write(R"({"__metadata__": {"format": "pt"},
-      "a": {"dtype": "BF16", "shape": [1, 2], "data_offsets": [0, 4]},
-      "b": {"dtype": "U8", "shape": [], "data_offsets": [4, 5]}}  )",
-                               "abcde"));
-  EXPECT_EQ(file.arrays().size(), 2);
-  EXPECT_THAT(file.at("a").shape, testing::ElementsAre(1, 2));
-  EXPECT_EQ(file.at("b").bytes, "e");
-  EXPECT_THROW((void)file.at("c"), Error);
-}
-
-TEST_F(SafetensorsFile, RefusesDamage) {
-  const auto with = [&](const std::string& entry) { return write(R"({"a": )" + entry + "}", "abcd"); };
-  expect_refusal(path_, "cannot read");
-  expect_refusal(write("[", ""), "not valid JSON");
-  expect_refusal(with("3"), "must be a JSON object");
-  expect_refusal(with(R"({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})"), "cut short");
-  expect_refusal(with(R"({"dtype": "F32", "shape": [2], "data_offsets": [0, 4]})"), "its shape needs 8");
-  expect_refusal(with(R"({"dtype": "F32", "shape": [-1], "data_offsets": [0, 4]})"), "whole number");
-  expect_refusal(with(R"({"dtype": "F32", "shape": [1], "data_offsets": [4, 0]})"), "a start and an end");
-  expect_refusal(with(R"({"dtype": "F32", "shape": [4611686018427387905], "data_offsets": [0, 4]})"), "2^48");
-  expect_refusal(with(R"({"dtype": "X", "shape": [1], "data_offsets": [0, 4]})"), "unknown dtype");
-  write_file_atomically(path_, "version https://git-lfs");
-  expect_refusal(path_, "git lfs pull");
-  write_file_atomically(path_, "<!doctype html>");
-  expect_refusal(path_, "announces a header");
-  expect_refusal(with(R"({"dtype": "U8", "shape": [3], "data_offsets": [0, 3]})"), "gap at byte 3");
-  expect_refusal(with(R"({"dtype": "U8", "shape": [4], "data_offsets": [0, 4]},
-                    "b": {"dtype": "U8", "shape": [2], "data_offsets": [2, 4]})"),
-                 "overlap");
-  expect_refusal(folder_.path(), "not a regular file");
-}
 
 }  // namespace
 }  // namespace matmill

@@ -135,6 +135,16 @@ class QuantizeOptions(Structure):
     )
 
 
+class NamedArray(Structure):
+    _fields_ = (
+        *_fields(c_char_p, "name dtype"),
+        ("dimensions", c_int64),
+        ("shape", c_int64 * 8),
+        ("data", c_void_p),
+        ("reserved", c_int64 * 4),
+    )
+
+
 class LoadedWeight(Structure):
     _fields_ = (
         ("tensor", Tensor),
@@ -169,6 +179,7 @@ def _load() -> ctypes.CDLL:
         "dequantize": conversion,
         "pack": conversion,
         "unpack": conversion,
+        "checkpoint_open_arrays": (POINTER(NamedArray), c_size_t, c_char_p, POINTER(c_void_p)),
         "use_tuning": (c_char_p,),
         "record_problems": (c_char_p,),
     }

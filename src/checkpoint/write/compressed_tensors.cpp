@@ -1,64 +1,18 @@
 #include "checkpoint/write/compressed_tensors.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
-#include "checkpoint/layer.hpp"
+#include "checkpoint/catalog.hpp"
 #include "core/text.hpp"
 #include "kernels/elements.cuh"
-#include "matmill/matmill.hpp"
-#include "quantize/cpu/for_each.hpp"
 
 namespace matmill::checkpoint {
 namespace {
 
-using checkpoint::StoredArray;
-
-/// The library keeps FP8 scales in the model's type, so the codes must be those of the rounded scales.
-void round_fp8_scales(const Tensor& source, const Tensor& target) {
-  const DType type = source.values.type;
-  const float least = type == DType::f16 ? 0x1p-24F : 0x1p-126F;
-  auto* scales = static_cast<float*>(target.scales.data);
-  for (int64_t i = 0; i < scale_rows(target) * scale_cols(target); ++i) {
-    scales[i] = std::max(round_to(type, scales[i]), least);
-  }
-  quantizing::cpu::for_each_row({1, source.rows, source.cols}, [&](int64_t /*batch*/, int64_t row) {
-    for (int64_t col = 0; col < source.cols; ++col) {
-      const float scale = block_scale(target, 0, row, col) * outer_scale(target, 0, row);
-      store_float(target.values, 0, row, col, load_float(source.values, 0, row, col) / scale);
-    }
-  });
-}
-
-/// A power of two. Decoders apply the global scale in different orders, and only then do they all round alike.
-float nvfp4_global_scale(float rule_divisor, float amax) {
-  return std::ldexp(1.0F, std::ilogb(std::min(rule_divisor / amax, 0x1p100F)));
-}
-
-double relative_error(const Tensor& source, const Tensor& quantized) {
-  std::vector<double> errors(source.rows);
-  std::vector<double> squares(source.rows);
-  quantizing::cpu::for_each_row({1, source.rows, source.cols}, [&](int64_t /*batch*/, int64_t row) {
-    double error = 0;
-    double square = 0;
-    for (int64_t col = 0; col < source.cols; ++col) {
-      const double value = load_float(source.values, 0, row, col);
-      const double difference = value - decode_element<float>(quantized, 0, row, col);
-      error += difference * difference;
-      square += value * value;
-    }
-    errors[row] = error;
-    squares[row] = square;
-  });
-  const double total = std::accumulate(squares.begin(), squares.end(), 0.0);
-  return total == 0 ? 0 : std::sqrt(std::accumulate(errors.begin(), errors.end(), 0.0) / total);
-}
-
 void write_scales(const Tensor& tensor, const PlannedArray& array, SafetensorsWriter& writer) {
-  if (tensor.values.type == DType::e2m1) return writer.write(array, tensor.scales.data);
+  if (!holds_plain_values(array.dtype)) return writer.write(array, tensor.scales.data);
   const int64_t count = scale_rows(tensor) * scale_cols(tensor);
-  const DType type = checkpoint::float_type(array.dtype).value_or(DType::f32);
+  const DType type = float_type(array.dtype).value_or(DType::f32);
   std::vector<std::byte> converted(array.bytes());
   for (int64_t i = 0; i < count; ++i) {
     store_float(converted.data(), type, i, load_float(tensor.scales.data, tensor.scales.type, i));
@@ -79,120 +33,164 @@ std::vector<uint32_t> packed_zero_points(const Tensor& tensor) {
   return words;
 }
 
-/// The format, and what the weights' and the activations' settings add to a dynamic or static quantization.
+Json in_groups(const char* strategy, int size) { return Json::object({{"strategy", strategy}, {"group_size", size}}); }
+
+/// How scales are shared. Where that of the activations is null, they stay plain.
 struct Settings {
-  std::string format;
-  std::string weights;
-  std::string activations;
+  const char* format;
+  Json weights;
+  Json activations;
 };
 
 Settings settings_of(const Storage& storage) {
-  const auto fp8 = [](const char* weights, const char* activations) {
-    const std::string start = R"("num_bits": 8, "type": "float", "strategy": )";
-    return Settings{"float-quantized", start + weights, start + activations};
-  };
-  const std::string fp4 = R"("num_bits": 4, "type": "float", "strategy": )";
+  const auto by = [](const char* strategy) { return Json::object({{"strategy", strategy}}); };
+  const Json microscaled = in_groups("group", 32).with("scale_dtype", "torch.uint8");
   switch (storage.encoding) {
-    case Encoding::fp8_tensor: return fp8(R"("tensor")", R"("tensor")");
-    case Encoding::fp8_row: return fp8(R"("channel")", R"("token")");
-    case Encoding::fp8_block: return fp8(R"("block", "block_structure": [128, 128])", R"("group", "group_size": 128)");
+    case Encoding::fp8_tensor: return {"float-quantized", by("tensor"), by("tensor")};
+    case Encoding::fp8_row: return {"float-quantized", by("channel"), by("token")};
+    case Encoding::fp8_block:
+      return {"float-quantized", by("block").with("block_structure", Json::list({128, 128})), in_groups("group", 128)};
+    case Encoding::mxfp8: return {"mxfp8-quantized", microscaled, microscaled};
+    case Encoding::mxfp4: return {"mxfp4-pack-quantized", microscaled, {}};
     case Encoding::nvfp4:
-      return {"nvfp4-pack-quantized", fp4 + R"("tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn")",
-              ""};
-    case Encoding::mxfp4:
-      return {"mxfp4-pack-quantized", fp4 + R"("group", "group_size": 32, "scale_dtype": "torch.uint8")", ""};
+      return {"nvfp4-pack-quantized", in_groups("tensor_group", 16).with("scale_dtype", "torch.float8_e4m3fn"), {}};
     case Encoding::int4:
-      return {"pack-quantized",
-              R"("num_bits": 4, "type": "int", "strategy": )" +
-                  (storage.group_size == 0 ? R"("channel")" : text(R"("group", "group_size": {})", storage.group_size)),
-              ""};
+      return {"pack-quantized", storage.group_size == 0 ? by("channel") : in_groups("group", storage.group_size), {}};
     case Encoding::plain:
-    case Encoding::fp8_group:
-    case Encoding::mxfp8: break;
+    case Encoding::fp8_group: break;
   }
-  fail(ErrorCode::internal, "compressed-tensors has no {} weights", name(storage.encoding));
+  fail(ErrorCode::unsupported, "compressed-tensors has no {} weights", name(storage.encoding));
+}
+
+Json config_group(const Storage& storage, const std::vector<std::string>& targets) {
+  const auto [format, weights, activations] = settings_of(storage);
+  const auto completed = [&](const Json& sharing, bool is_dynamic) {
+    return sharing.with("num_bits", is_four_bit(storage.encoding) ? 4 : 8)
+        .with("type", is_integer(storage.encoding) ? "int" : "float")
+        .with("symmetric", !storage.asymmetric)
+        .with("dynamic", is_dynamic);
+  };
+  return Json::object({{"format", format},
+                       {"targets", Json::list({targets.begin(), targets.end()})},
+                       {"weights", completed(weights, false)},
+                       {"input_activations", activations.is_null() ? Json() : completed(activations, true)}});
+}
+
+using Layers = std::vector<std::string>;
+
+/// The layers that patterns must tell apart, by the name of their recipe. Those that stay plain come under "".
+class Exceptions {
+ public:
+  explicit Exceptions(const ModelPlan& plan) : architecture_(plan.architecture) {
+    for (const auto& [name, matrix] : plan.matrices) {
+      if (matrix.is_linear && experts_module(name).empty())
+        layers[matrix.recipe ? matrix.recipe->name() : ""].push_back(layer_of(name));
+    }
+  }
+
+  [[nodiscard]] std::vector<std::string> patterns(const std::string& recipe) const {
+    if (!layers.contains(recipe)) return {};
+    architecture_.require_stable_names(layers.at(recipe).front());
+    Layers others;
+    for (const auto& [other, its_layers] : layers) {
+      if (other != recipe) others.insert(others.end(), its_layers.begin(), its_layers.end());
+    }
+    return patterns_for(layers.at(recipe), others);
+  }
+
+  std::map<std::string, Layers> layers;
+
+ private:
+  const Architecture& architecture_;
+};
+
+/// The commonest recipe serves every linear layer that no pattern names.
+std::vector<Json> config_groups(const ModelPlan& plan, const Exceptions& exceptions) {
+  std::map<std::string, Storage> storages;
+  const Recipe* of_experts = nullptr;
+  for (const auto& [name, matrix] : plan.matrices) {
+    if (!matrix.recipe) continue;
+    storages[matrix.recipe->name()] = matrix.recipe->storage;
+    if (!experts_module(name).empty()) of_experts = &*matrix.recipe;
+  }
+  const auto count = [&](const auto& entry) {
+    return exceptions.layers.contains(entry.first) ? exceptions.layers.at(entry.first).size() : 0;
+  };
+  const auto commonest = std::ranges::max_element(storages, {}, count);
+  std::vector<Json> groups;
+  // Transformers decodes experts by the first group that mentions them.
+  if (of_experts != nullptr && storages.size() > 1)
+    groups.push_back(config_group(of_experts->storage, {kExpertsPattern}));
+  groups.push_back(config_group(commonest->second, {"Linear"}));
+  for (const auto& entry : storages) {
+    if (&entry != &*commonest && count(entry) > 0)
+      groups.push_back(config_group(entry.second, exceptions.patterns(entry.first)));
+  }
+  return groups;
+}
+
+/// By pattern, and by name for loaders that translate names.
+std::set<std::string> ignored_layers(const ModelPlan& plan, const Exceptions& exceptions) {
+  std::set<std::string> ignored = {"lm_head", outside_the_blocks().pattern};
+  for (const std::string& pattern : exceptions.patterns("")) ignored.insert(pattern);
+  bool has_plain_experts = false;
+  bool has_quantized_experts = false;
+  for (const auto& [name, matrix] : plan.matrices) {
+    if (const KeptKind* kind = kept_kind(layer_of(name))) ignored.insert(kind->pattern);
+    if (!matrix.recipe && name.ends_with(".weight")) ignored.insert(layer_of(name));
+    has_plain_experts |= !matrix.recipe && contains_any(name, {".experts.", "moe."});
+    has_quantized_experts |= matrix.recipe && !experts_module(name).empty();
+  }
+  if (has_plain_experts && !has_quantized_experts) ignored.insert(kExpertsPattern);
+  return ignored;
 }
 
 }  // namespace
 
-int64_t CompressedScheme::column_multiple() const {
-  if (storage.encoding == Encoding::int4) return std::max(storage.group_size, 8);
-  if (storage.encoding == Encoding::fp8_block) return 128;  // the activations' groups must be whole
-  return storage.encoding == Encoding::nvfp4 ? 16 : storage.encoding == Encoding::mxfp4 ? 32 : 1;
-}
-
-std::vector<PlannedArray> CompressedScheme::arrays(const std::string& layer, const StoredArray& weight) const {
+std::vector<PlannedArray> compressed_arrays(const std::string& layer, const StoredArray& weight,
+                                            const Storage& storage) {
+  const Encoding encoding = storage.encoding;
   const Tensor tensor = describe(storage, 1, weight.shape[0], weight.shape[1]);
   const std::string name = layer + ".weight";
-  PlannedArray scales = {name + "_scale", weight.dtype, {scale_rows(tensor), scale_cols(tensor)}};
-  if (storage.encoding == Encoding::fp8_tensor) scales.shape = {1};
-  if (is_fp8(storage.encoding)) return {{name, "F8_E4M3", weight.shape}, scales};
-  if (storage.encoding == Encoding::int4) {
-    std::vector<PlannedArray> parts = {
-        {name + "_packed", "I32", {tensor.rows, tensor.cols / 8}}, scales, {name + "_shape", "I64", {2}}};
-    if (storage.asymmetric) parts.push_back({name + "_zero_point", "I32", {ceil_div(tensor.rows, 8), scales.shape[1]}});
-    return parts;
-  }
-  scales.dtype = storage.encoding == Encoding::nvfp4 ? "F8_E4M3" : "U8";
-  std::vector<PlannedArray> parts = {{name + "_packed", "U8", {tensor.rows, tensor.cols / 2}}, scales};
-  if (storage.encoding == Encoding::nvfp4) parts.push_back({name + "_global_scale", "F32", {1}});
+  std::vector<PlannedArray> parts = {{name, "F8_E4M3", weight.shape}};
+  if (is_integer(encoding))
+    parts = {{name + "_packed", "I32", {tensor.rows, tensor.cols / 8}}, {name + "_shape", "I64", {2}}};
+  if (is_e2m1(encoding)) parts = {{name + "_packed", "U8", {tensor.rows, tensor.cols / 2}}};
+  const std::string scale_type = is_microscaled(encoding) ? "U8" : is_e2m1(encoding) ? "F8_E4M3" : weight.dtype;
+  parts.push_back({name + "_scale", scale_type,
+                   encoding == Encoding::fp8_tensor ? Shape{1} : Shape{scale_rows(tensor), scale_cols(tensor)}});
+  if (has_zero_points(tensor))
+    parts.push_back({name + "_zero_point", "I32", {ceil_div(tensor.rows, 8), scale_cols(tensor)}});
+  if (has_tensor_scale(encoding)) parts.push_back({name + "_global_scale", "F32", {1}});
   return parts;
 }
 
-double CompressedScheme::write(const std::string& layer, const StoredArray& weight, float amax,
-                               SafetensorsWriter& writer) const {
-  const LoadedWeight source = checkpoint::load_plain(weight);
-  Storage chosen = storage;
-  chosen.type = weight.dtype == "F16" ? DType::f16 : DType::bf16;
-  QuantizeOptions options;
-  options.scale_rule = rule;
-  LoadedWeight target = checkpoint::allocate(chosen, weight.shape);
-  Tensor& tensor = target.tensor;
-  tensor.tensor_divisor = describe_quantized(chosen, source.tensor, options).tensor_divisor;
-  const bool is_nvfp4 = storage.encoding == Encoding::nvfp4;
-  const float global_scale = is_nvfp4 ? nvfp4_global_scale(tensor.tensor_divisor, amax) : 1;
-  const float padded_amax = tensor.tensor_divisor / global_scale;
-  if (is_nvfp4) options.amax = &padded_amax;
-  Workspace workspace(Device::cpu());
-  quantize(Device::cpu(), source.tensor, tensor, options,
-           workspace.context(quantize_workspace_bytes(Device::cpu(), source.tensor, tensor, options)));
-  if (is_fp8(storage.encoding)) round_fp8_scales(source.tensor, tensor);
-
-  for (const PlannedArray& array : arrays(layer, weight)) {
-    const std::string_view part = std::string_view(array.name).substr(layer.size() + 1);
+void write_compressed(const std::vector<PlannedArray>& arrays, const Encoded& encoded, SafetensorsWriter& writer) {
+  const Tensor& tensor = encoded.weight.tensor;
+  for (const PlannedArray& array : arrays) {
+    const std::string part = leaf_of(array.name);
     if (part == "weight" || part == "weight_packed") writer.write(array, tensor.values.data);
     if (part == "weight_scale") write_scales(tensor, array, writer);
-    if (part == "weight_shape") writer.write(array, weight.shape.data());
+    if (part == "weight_shape") writer.write(array, encoded.weight.shape.data());
     if (part == "weight_zero_point") writer.write(array, packed_zero_points(tensor).data());
-    if (part == "weight_global_scale") writer.write(array, &global_scale);
+    if (part == "weight_global_scale") writer.write(array, &encoded.global_scale);
   }
-  return relative_error(source.tensor, tensor);
 }
 
-Json CompressedScheme::quantization_config(const std::vector<std::string>& ignored_layers) const {
-  const auto [format, weights, activations] = settings_of(storage);
-  std::string ignored;
-  for (const std::string& layer : ignored_layers) ignored += (ignored.empty() ? "" : ",") + json_string(layer);
-  const std::string group =
-      text(R"({{"format": "{}", "targets": ["Linear"], "weights": {{{}, "symmetric": {}, "dynamic": false}},
-                "input_activations": {}}})",
-           format, weights, !storage.asymmetric,
-           activations.empty() ? "null" : text(R"({{{}, "symmetric": true, "dynamic": true}})", activations));
-  return Json::parse(text(R"({{"quant_method": "compressed-tensors", "quantization_status": "compressed",
-                               "format": "{}", "config_groups": {{"group_0": {}}}, "ignore": [{}]}})",
-                          format, group, ignored),
-                     "quantization_config");
-}
-
-float finite_amax(const std::string& layer, const StoredArray& weight) {
-  const LoadedWeight source = checkpoint::load_plain(weight);
-  const View& values = source.tensor.values;
-  uint32_t bits = 0;
-  for (int64_t i = 0; i < source.tensor.rows * source.tensor.cols; ++i) {
-    bits = std::max(bits, magnitude_bits(load_float(values.data, values.type, i)));
+Json compressed_config(const ModelPlan& plan) {
+  const Exceptions exceptions(plan);
+  Json::Members groups;
+  std::set<std::string> formats;
+  for (const Json& group : config_groups(plan, exceptions)) {
+    groups.emplace_back(text("group_{}", groups.size()), group);
+    formats.insert(group["format"].string());
   }
-  require(is_finite(bits_float(bits)), "{}.weight holds NaN or infinity; repair it, or keep it with --ignore", layer);
-  return bits_float(bits);
+  const std::set<std::string> ignored = ignored_layers(plan, exceptions);
+  return Json::object({{"quant_method", "compressed-tensors"},
+                       {"quantization_status", "compressed"},
+                       {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
+                       {"config_groups", Json::object(groups)},
+                       {"ignore", Json::list({ignored.begin(), ignored.end()})}});
 }
 
 }  // namespace matmill::checkpoint

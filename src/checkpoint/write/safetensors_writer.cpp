@@ -3,44 +3,33 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
-#include "checkpoint/safetensors.hpp"
-#include "core/file.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
 
 namespace matmill::checkpoint {
 
-std::int64_t PlannedArray::bytes() const {
-  std::int64_t size = checkpoint::element_bytes(dtype);
-  for (const std::int64_t extent : shape) size *= extent;
-  return size;
-}
-
-SafetensorsWriter::SafetensorsWriter(std::string path, const std::vector<PlannedArray>& arrays)
-    : path_(std::move(path)), header_(R"({"__metadata__":{"format":"pt"})") {
+SafetensorsWriter::SafetensorsWriter(std::string path, std::vector<PlannedArray> arrays)
+    : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL, 0666) {
+  check(file_.is_open());
+  // Widest first, so that each is aligned.
+  std::ranges::stable_sort(arrays, std::greater(), [](const PlannedArray& array) { return element_bits(array.dtype); });
+  Json::Members entries = {{"__metadata__", Json::object({{"format", "pt"}})}};
   std::int64_t end = 0;
-  for (const int width : {8, 4, 2, 1}) {  // widest first, so that each is aligned
-    for (const PlannedArray& array : arrays) {
-      if (checkpoint::element_bytes(array.dtype) != width) continue;
-      require(offsets_.emplace(array.name, end).second, "two tensors would be named {}", array.name);
-      std::string shape;
-      for (const std::int64_t extent : array.shape) shape += text("{}{}", shape.empty() ? "" : ",", extent);
-      header_ += text(R"(,{}:{{"dtype":{},"shape":[{}],"data_offsets":[{},{}]}})", json_string(array.name),
-                      json_string(array.dtype), shape, end, end + array.bytes());
-      end += array.bytes();
-    }
+  for (const PlannedArray& array : arrays) {
+    require(offsets_.emplace(array.name, end).second, "two tensors would be named {}", array.name);
+    entries.emplace_back(array.name, Json::object({{"dtype", array.dtype},
+                                                   {"shape", Json::list({array.shape.begin(), array.shape.end()})},
+                                                   {"data_offsets", Json::list({end, end + array.bytes()})}}));
+    end += array.bytes();
   }
-  header_ += '}';
+  header_ = Json::object(entries).dump();
   const std::uint64_t size = (header_.size() + 7) / 8 * 8;
   header_.resize(size, ' ');
   header_.insert(0, reinterpret_cast<const char*>(&size), sizeof size);
-  descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  check(descriptor_ >= 0);
 }
-
-SafetensorsWriter::~SafetensorsWriter() { close(descriptor_); }
 
 void SafetensorsWriter::write(const PlannedArray& array, const void* data) {
   write_at(std::ssize(header_) + offsets_.at(array.name),
@@ -49,17 +38,11 @@ void SafetensorsWriter::write(const PlannedArray& array, const void* data) {
 
 void SafetensorsWriter::finish() {
   write_at(0, header_);
-  check(fsync(descriptor_) == 0);
+  check(fsync(file_.descriptor()) == 0);
 }
 
 void SafetensorsWriter::write_at(std::int64_t offset, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-    if (written < 0 && errno == EINTR) continue;
-    check(written > 0);
-    bytes.remove_prefix(static_cast<std::size_t>(written));
-    offset += written;
-  }
+  check(lseek(file_.descriptor(), offset, SEEK_SET) == offset && write_all(file_.descriptor(), bytes));
 }
 
 void SafetensorsWriter::check(bool worked) const {

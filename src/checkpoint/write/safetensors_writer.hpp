@@ -1,29 +1,23 @@
 // Writing a safetensors file one array at a time.
 #pragma once
 
-#include <cstdint>
-#include <map>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "checkpoint/stored_array.hpp"
+#include "core/file.hpp"
 
 namespace matmill::checkpoint {
 
 struct PlannedArray {
   std::string name;
   std::string dtype;
-  std::vector<std::int64_t> shape;
+  Shape shape;
 
-  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] std::int64_t bytes() const { return array_bytes(dtype, shape, name); }
 };
 
 /// Writes in place, so `path` belongs in a temporary folder. Throws Error with the system's reason.
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(std::string path, const std::vector<PlannedArray>& arrays);
-  SafetensorsWriter(const SafetensorsWriter&) = delete;
-  SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
-  ~SafetensorsWriter();
+  SafetensorsWriter(std::string path, std::vector<PlannedArray> arrays);
 
   /// In any order. `data` has as many bytes as were planned.
   void write(const PlannedArray& array, const void* data);
@@ -34,9 +28,9 @@ class SafetensorsWriter {
   void check(bool worked) const;
 
   std::string path_;
+  OpenFile file_;
   std::string header_;
   std::map<std::string, std::int64_t> offsets_;
-  int descriptor_ = -1;
 };
 
 }  // namespace matmill::checkpoint
