@@ -45,7 +45,7 @@ endfunction()
 
 function(matmill_write_wgmma path)
   set(structs "")
-  foreach(n 8 16 24 32 40 48 56 64 72 80 88 96 104 112 120 128 192 256)
+  foreach(n 8 16 24 32 40 48 56 64 72 80 88 96 104 112 120 128 144 160 176 192 208 224 240 256)
     foreach(types "f16;f16" "bf16;bf16" "e4m3;e4m3" "e4m3;e5m2" "e5m2;e4m3" "e5m2;e5m2")
       if(n GREATER 128 AND types MATCHES "^e") # promoted sums need their registers twice
         continue()

@@ -4,6 +4,7 @@
 
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/hopper/hopper.hpp"
+#include "backends/mma/mma.hpp"
 #include "backends/steps/quantized_input.hpp"
 #include "backends/steps/staged_operands.hpp"
 #include "core/problem.hpp"
@@ -39,14 +40,22 @@ bool expects_to_lose(Backend backend, const Problem& problem) {
 bool expects_to_lose(Backend /*backend*/, const MoeProblem& /*problem*/) { return false; }
 
 template <class P>
+std::vector<Backend> contenders(const P& problem) {
+  std::vector<Backend> backends;
+  for (const Backend backend : backends_for(problem.device)) {
+    if (backend != Backend::mma || mma::leads(problem, gpu_info(problem.device))) backends.push_back(backend);
+  }
+  return backends;
+}
+
+template <class P>
 Choice<P> decide(const P& problem) {
   validate(problem);
   if (!problem.device.is_cpu()) gpu_info(problem.device);  // a missing device is not a refusal
   const auto ask = [&](Backend backend) { return offer(backend, problem, Breadth::default_only); };
   const Backend requested = problem.options.backend;
   if (requested == Backend::automatic) {
-    return prefer<P>(backends_for(problem.device), ask,
-                     [&](Backend backend) { return expects_to_lose(backend, problem); });
+    return prefer<P>(contenders(problem), ask, [&](Backend backend) { return expects_to_lose(backend, problem); });
   }
   const BasicOffer<P> offered = ask(requested);
   if (offered.candidates.empty()) {

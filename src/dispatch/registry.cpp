@@ -6,6 +6,7 @@
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/generic/generic.hpp"
 #include "backends/hopper/hopper.hpp"
+#include "backends/mma/mma.hpp"
 #include "backends/steps/chunked_layer.hpp"
 #include "backends/steps/layer_plan.hpp"
 #include "backends/steps/quantized_input.hpp"
@@ -33,8 +34,14 @@ struct Registration {
   ScaleOrder x_scales = ScaleOrder::row_major;
 };
 
+template <class P>
+BasicOffer<P> offer_mma(const P& problem, Breadth breadth) {
+  return mma::offer(problem, gpu_info(problem.device), breadth);
+}
+
 /// In order of preference.
 constexpr std::array kRegistry = {
+    Registration{Backend::mma, false, offer_mma<Problem>, offer_mma<MoeProblem>, offer_mma<Problem>},
     Registration{
         Backend::hopper, false,
         [](const Problem& p, Breadth breadth) { return hopper::offer(p, usable_gpu(p.device, p.options), breadth); },
@@ -151,9 +158,9 @@ MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
 
 std::vector<KernelSpec> default_kernels(int compute_capability) {
   std::vector<KernelSpec> specs = compute_capability == 90 ? hopper::default_kernels() : std::vector<KernelSpec>{};
-  for (const auto& more :
-       {cublaslt::default_kernels(), generic::default_kernels(), unfused_epilogue::default_kernels(),
-        staged_operands::default_kernels(), LayerPlan::default_kernels(), quantizing::default_kernels()}) {
+  for (const auto& more : {mma::default_kernels(), cublaslt::default_kernels(), generic::default_kernels(),
+                           unfused_epilogue::default_kernels(), staged_operands::default_kernels(),
+                           LayerPlan::default_kernels(), quantizing::default_kernels()}) {
     specs.insert(specs.end(), more.begin(), more.end());
   }
   std::ranges::sort(specs);

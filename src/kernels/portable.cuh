@@ -9,10 +9,12 @@
 #define MATMILL_HD __host__ __device__ __forceinline__
 #define MATMILL_DEVICE __device__ __forceinline__
 #define MATMILL_UNROLL _Pragma("unroll")
+#define MATMILL_ROLLED _Pragma("unroll 1")
 #else
 #define MATMILL_HD inline
 #define MATMILL_DEVICE inline
 #define MATMILL_UNROLL
+#define MATMILL_ROLLED
 #endif
 
 namespace matmill {

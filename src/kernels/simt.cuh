@@ -28,7 +28,13 @@ MATMILL_DEVICE int thread_index() {
   return index;
 }
 MATMILL_DEVICE int64_t block_index() { return blockIdx.x; }
+MATMILL_DEVICE int block_row() { return static_cast<int>(blockIdx.y); }
 MATMILL_DEVICE int64_t block_count() { return gridDim.x; }
+/// The start of the block's dynamic shared memory, aligned for Hopper's 128-byte swizzle.
+MATMILL_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return dynamic_shared;
+}
 MATMILL_DEVICE void sync_block() { __syncthreads(); }
 MATMILL_DEVICE void sync_warp() { __syncwarp(); }
 MATMILL_DEVICE uint32_t shuffle_bits(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
@@ -78,7 +84,11 @@ MATMILL_DEVICE void release_next_kernel() {
 
 int thread_index();
 int64_t block_index();
+int block_row();
 int64_t block_count();
+uint8_t* shared_memory();
+/// What each lane brought.
+Words<kWarpSize> words_of_warp(uint32_t value);
 void sync_block();
 void sync_warp();
 uint32_t shuffle_bits(uint32_t value, int lane);

@@ -19,6 +19,7 @@ struct Kernel::Loaded {
   std::atomic<bool> ready = false;
   std::string title;
   CUkernel handle = nullptr;
+  int registers = 0;
   bool dependent_launch = false;
 };
 
@@ -106,6 +107,9 @@ Kernel Kernel::load(Device device, const KernelSpec& spec) {
     const RelaxedCapture relaxed;
     entry.handle = load_code(spec, compute_capability);
     raise_limits(entry.handle, device);
+    check(driver().cuKernelGetAttribute(&entry.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, entry.handle,
+                                        device_handle(device)),
+          "cuKernelGetAttribute");
     entry.title = spec.type;
     entry.dependent_launch = compute_capability >= kHopper && driver_version() >= kDependentLaunchVersion &&
                              !environment_flag("MATMILL_NO_PDL");
@@ -113,6 +117,8 @@ Kernel Kernel::load(Device device, const KernelSpec& spec) {
   }
   return Kernel(&entry);
 }
+
+int Kernel::registers() const { return loaded_->registers; }
 
 void Kernel::launch_with(const LaunchShape& shape, const void* params, void* stream) const {
   if (shape.grid[0] == 0 || shape.grid[1] == 0 || shape.grid[2] == 0) return;

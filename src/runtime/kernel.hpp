@@ -44,6 +44,9 @@ class Kernel {
   /// Takes the kernel from memory, else from disk, else compiles it. Thread-safe, and legal during graph capture.
   static Kernel load(Device device, const KernelSpec& spec);
 
+  /// Of a thread.
+  [[nodiscard]] int registers() const;
+
   /// Needs a DeviceScope. An empty grid does nothing.
   template <class Params>
   void launch(const LaunchShape& shape, const Params& params, void* stream) const {

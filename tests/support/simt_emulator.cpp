@@ -28,15 +28,21 @@ struct Fiber {
 /// Each warp runs as far as it can before the next starts, so that a missing block barrier shows.
 class Grid {
  public:
-  Grid(std::int64_t blocks, int threads, const std::function<void()>& body)
-      : blocks_(blocks), body_(body), fibers_(threads), stacks_(new char[threads * kStackBytes]) {
+  Grid(std::int64_t blocks, int threads, const std::function<void()>& body, std::size_t shared_bytes)
+      : blocks_(blocks),
+        body_(body),
+        shared_(shared_bytes),
+        fibers_(threads),
+        stacks_(new char[threads * kStackBytes]) {
     current = this;
     for (Fiber& fiber : fibers_) getcontext(&fiber.context);
   }
 
-  void run_block(std::int64_t block) {
+  void run_block(std::int64_t block, int row) {
+    row_ = row;
     block_ = block;
     waited_ = false;
+    std::ranges::fill(shared_, 0xFF);
     for (std::size_t i = 0; i < fibers_.size(); ++i) start(fibers_[i], stacks_.get() + i * kStackBytes);
     do {
       for (int first = 0; first < static_cast<int>(fibers_.size()); first += kWarpSize) run_warp(first);
@@ -62,8 +68,10 @@ class Grid {
   }
 
   void note_wait() { waited_ = true; }
+  [[nodiscard]] std::uint8_t* shared() { return shared_.data(); }
   [[nodiscard]] int thread() const { return thread_; }
   [[nodiscard]] std::int64_t block() const { return block_; }
+  [[nodiscard]] int row() const { return row_; }
   [[nodiscard]] std::int64_t blocks() const { return blocks_; }
 
   static inline thread_local Grid* current = nullptr;
@@ -115,11 +123,13 @@ class Grid {
 
   std::int64_t blocks_;
   const std::function<void()>& body_;
+  std::vector<std::uint8_t> shared_;
   std::vector<Fiber> fibers_;
   std::unique_ptr<char[]> stacks_;
   ucontext_t scheduler_{};
   Lanes lanes_{};
   std::int64_t block_ = 0;
+  int row_ = 0;
   int thread_ = 0;
   bool waited_ = false;
   const char* fault_ = nullptr;
@@ -127,16 +137,20 @@ class Grid {
 
 }  // namespace
 
-void emulate_grid(std::int64_t blocks, int threads, const std::function<void()>& body) {
-  Grid grid(blocks, threads, body);
-  for (std::int64_t block = 0; block < blocks; ++block) grid.run_block(block);
+void emulate_grid(std::int64_t blocks, int threads, const std::function<void()>& body, int rows,
+                  std::size_t shared_bytes) {
+  Grid grid(blocks, threads, body, shared_bytes);
+  for (std::int64_t block = 0; block < blocks * rows; ++block)
+    grid.run_block(block % blocks, static_cast<int>(block / blocks));
 }
 
 namespace kernels {
 
 int thread_index() { return Grid::current->thread(); }
 int64_t block_index() { return Grid::current->block(); }
+int block_row() { return Grid::current->row(); }
 int64_t block_count() { return Grid::current->blocks(); }
+uint8_t* shared_memory() { return Grid::current->shared(); }
 void sync_block() { Grid::current->pause(State::at_block_barrier); }
 void sync_warp() { Grid::current->exchange(0); }
 void wait_for_previous_kernel() { Grid::current->note_wait(); }
@@ -144,6 +158,12 @@ void wait_for_previous_kernel() { Grid::current->note_wait(); }
 uint32_t shuffle_bits(uint32_t value, int lane) { return Grid::current->exchange(value)[lane & (kWarpSize - 1)]; }
 uint32_t shuffle_xor_bits(uint32_t value, int mask) { return shuffle_bits(value, lane_index() ^ mask); }
 uint32_t warp_max(uint32_t value) { return std::ranges::max(Grid::current->exchange(value)); }
+
+Words<kWarpSize> words_of_warp(uint32_t value) {
+  Words<kWarpSize> words;
+  std::ranges::copy(Grid::current->exchange(value), words.word);
+  return words;
+}
 
 uint32_t ballot(bool vote) {
   uint32_t votes = 0;

@@ -10,7 +10,8 @@ namespace matmill {
 
 /// Throws std::logic_error for what would hang or fault on a card: a barrier or shuffle that some thread misses, a
 /// misaligned vector access, or a block that never waits for the previous kernel.
-void emulate_grid(std::int64_t blocks, int threads, const std::function<void()>& body);
+void emulate_grid(std::int64_t blocks, int threads, const std::function<void()>& body, int rows = 1,
+                  std::size_t shared_bytes = 0);
 
 template <class K>
 void emulate(std::int64_t blocks, const typename K::Params& params) {

@@ -17,19 +17,14 @@ constexpr int64_t kMostStreamedBatches = 65535;  // the grid's limit along z
 
 bool considers_tiles(const Sizes& sizes) { return sizes.m > kernels::kBoxTokens; }
 
-/// A tile of either dense kernel has 64 columns of a gated result, which is half of a quantized group.
-bool quantizes_gated(const Problem& problem) {
-  return kernels::is_gated(problem.epilogue.activation) && problem.out.encoding != Encoding::plain;
+/// The dense kernels store a gated result directly, 64 columns to a tile, which is half of a quantized group.
+bool can_tile(const Problem& problem) {
+  return !kernels::is_gated(problem.epilogue.activation) || has_direct_output(problem);
 }
 
 bool can_stream(const Problem& problem, const Sizes& sizes) {
-  return !sizes.operands.transposed() && !quantizes_gated(problem) && sizes.m <= kMostStreamedRows &&
+  return !sizes.operands.transposed() && can_tile(problem) && sizes.m <= kMostStreamedRows &&
          sizes.batches <= kMostStreamedBatches;
-}
-
-/// The tiled kernel gives both of its slabs one block scale, which gate and up do not share.
-bool can_tile(const Problem& problem, const Sizes& sizes) {
-  return !quantizes_gated(problem) && !(sizes.finish == kernels::Finish::gated && sizes.operands.scales_slabs());
 }
 
 /// The streaming kernel is not persistent, so under a limit on SMs its whole grid must fit.
@@ -52,7 +47,7 @@ std::vector<StreamConfig> stream_configs(const Problem& problem, const Sizes& si
 }
 
 std::vector<TiledConfig> tiled_configs(const Problem& problem, const Sizes& sizes, Breadth breadth) {
-  if (!can_tile(problem, sizes)) return {};
+  if (!can_tile(problem)) return {};
   return breadth == Breadth::all ? all_tiled_configs(sizes) : std::vector{default_tiled_config(sizes)};
 }
 

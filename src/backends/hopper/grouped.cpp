@@ -33,10 +33,26 @@ int64_t tall_capacity(const Problem& problem) {
          output_groups(problem).segments();
 }
 
-kernels::ItemOrder item_order(const Problem& problem, const GroupedConfig& config) {
-  const auto n = static_cast<int32_t>(problem.w.rows);
+kernels::ItemOrder item_order(int64_t columns, const GroupedConfig& config) {
+  const auto n = static_cast<int32_t>(columns);
   return {{ceil_div(n, kWideRows), 1},
           {ceil_div(n, config.shape.narrow_short_tiles ? kNarrowRows : kWideRows), config.short_tiles_per_item}};
+}
+
+/// Gives the kernel the order of one slice.
+void slice(kernels::GroupedParams& params, const GroupedConfig& config, int sm_count) {
+  const kernels::ItemOrder whole = params.order;
+  params.order = item_order(config.slice_tiles * kWideRows, config);
+  params.sliced = {.slices = ceil_div(whole.tall.tiles, config.slice_tiles),
+                   .all_tall_tiles = whole.tall.tiles,
+                   .all_short_tiles = whole.short_ones.tiles,
+                   .tokens = static_cast<int32_t>(params.sum.out.rows),
+                   .lag = 3 * sm_count,
+                   .spacing = 8};
+}
+
+bool has_line_output(const Problem& problem) {
+  return problem.out.encoding == Encoding::plain ? has_direct_output(problem) : has_aligned_runs(problem.out, 16);
 }
 
 void set_tokens(kernels::GroupedParams& params, const Tensor& x, const std::int32_t* gather) {
@@ -54,16 +70,17 @@ void set_tokens(kernels::GroupedParams& params, const Tensor& x, const std::int3
 }  // namespace
 
 std::string GroupedConfig::name() const {
-  return text("grouped short_width={} tiles_per_item={} prefetch={} evict_first={} pairs={}",
+  return text("grouped short_width={} tiles_per_item={} prefetch={} evict_first={} pairs={}{}",
               shape.narrow_short_tiles ? kNarrowRows : kWideRows, short_tiles_per_item, prefetch_stages,
-              int{evict_first}, int{pairs_stages});
+              int{evict_first}, int{pairs_stages}, shape.sums ? text(" sums={}", slice_tiles) : "");
 }
 
 KernelSpec grouped_kernel(const GroupedShape& shape) {
-  const auto& [operands, finish, gathers, narrow_short_tiles] = shape;
-  return {"kernels/hopper/grouped.cuh",
-          text("Grouped<GroupedShape{{.operands = {}, .finish = {}, .gathers = {}, .narrow_short_tiles = {}}}>",
-               spelled(operands), spelled(finish), gathers, narrow_short_tiles)};
+  const auto& [operands, finish, gathers, narrow_short_tiles, sums] = shape;
+  return {
+      "kernels/hopper/grouped.cuh",
+      text("Grouped<GroupedShape{{.operands = {}, .finish = {}, .gathers = {}, .narrow_short_tiles = {}, .sums = {}}}>",
+           spelled(operands), spelled(finish), gathers, narrow_short_tiles, sums)};
 }
 
 KernelSpec plan_kernel() { return {"kernels/hopper/plan.cuh", "PlanGroups"}; }
@@ -83,7 +100,8 @@ std::string grouped_refusal(const Problem& problem) {
 kernels::Plan take_plan(const Problem& problem, Arena& arena) {
   const int64_t capacity = tall_capacity(problem);
   return {arena.take<kernels::PlanHeader>(1), arena.take<kernels::Chunk>(capacity),
-          arena.take<kernels::Chunk>(output_groups(problem).segments()), static_cast<int32_t>(capacity)};
+          arena.take<kernels::Chunk>(output_groups(problem).segments()), arena.take<int32_t>(kernels::kMostSlices),
+          static_cast<int32_t>(capacity)};
 }
 
 GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers) {
@@ -107,6 +125,15 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
   // With fewer rows, too many of the first experts have none. A product that gathers also waits for the routing.
   if (rows_per_expert >= 2)
     config.prefetch_stages = ceil_div((gathers ? 2 : 1) * kPrefetchBytes, config.shape.weight_bytes());
+  return config;
+}
+
+GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuInfo& gpu) {
+  const int64_t tiles = ceil_div(problem.w.rows, kWideRows);
+  int64_t wanted = gpu.l2_bytes / 4 / (problem.out.rows * kWideRows * 2);
+  config.shape.sums = true;
+  config.slice_tiles = static_cast<int>(std::clamp(wanted, ceil_div(tiles, kernels::kMostSlices), tiles));
+  config.evict_first = true;
   return config;
 }
 
@@ -134,21 +161,24 @@ void GroupedProduct::write_plan(const Problem& problem, const kernels::Plan& pla
 }
 
 void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
-                            const std::int32_t* gather, void* stream) const {
+                            const std::int32_t* gather, void* stream, const kernels::CombineParams& sum) const {
   kernels::GroupedParams params = {.weights = weight_source(problem.w, /*reads_ahead=*/false),
                                    .tokens = {},
                                    .token_rows = {},
                                    .token_scales = block_scales(problem.x),
                                    .epilogue = epilogue_of(problem),
                                    .plan = plan,
-                                   .order = item_order(problem, grouped_),
+                                   .order = item_order(problem.w.rows, grouped_),
                                    .experts = static_cast<int32_t>(problem.w.batches),
                                    .prefetch_stages = grouped_.prefetch_stages,
                                    .counter = counter,
                                    .evict_first = grouped_.evict_first,
                                    .pairs_stages = grouped_.pairs_stages,
                                    .x_per_expert = problem.x.batches > 1,
-                                   .releases_next = releases_next(problem)};
+                                   .releases_next = releases_next(problem),
+                                   .stores_lines = has_line_output(problem),
+                                   .sum = sum};
+  if (grouped_.shape.sums) slice(params, grouped_, sm_count_);
   set_tokens(params, x, gather);
   kernel_.get(problem.device)
       .launch({{static_cast<unsigned>(sm_count_), 1, 1},

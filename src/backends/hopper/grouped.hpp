@@ -16,6 +16,7 @@ struct GroupedConfig {
   int prefetch_stages = 0;
   bool evict_first = false;
   bool pairs_stages = false;
+  int slice_tiles = 0;  ///< if it sums: the wide tiles along n that all experts finish together
 
   [[nodiscard]] std::string name() const;
 };
@@ -30,6 +31,9 @@ kernels::Plan take_plan(const Problem& problem, Arena& arena);
 
 GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers = false);
 
+/// `config` for a layer's second product that makes the weighted sum too.
+GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuInfo& gpu);
+
 /// `best` and, for Breadth::all, the configs that depart from it in one setting.
 std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth breadth);
 
@@ -43,9 +47,9 @@ class GroupedProduct final : public Product {
   void write_plan(const Problem& problem, const kernels::Plan& plan, void* stream) const;
 
   /// Each launch on one plan needs a `counter` of its own, 0 or 1. With `gather`, row r of the output comes from row
-  /// gather[r] of x, which is the problem's with no 4-bit codes.
+  /// gather[r] of x, which is the problem's with no 4-bit codes. A kernel that sums takes `sum`.
   void launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
-              const std::int32_t* gather, void* stream) const;
+              const std::int32_t* gather, void* stream, const kernels::CombineParams& sum = {}) const;
 
  private:
   GroupedConfig grouped_;

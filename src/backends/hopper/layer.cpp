@@ -8,6 +8,7 @@
 
 #include "backends/hopper/grouped.hpp"
 #include "backends/steps/layer_plan.hpp"
+#include "backends/steps/moe_step_params.hpp"
 #include "backends/steps/unfused_epilogue.hpp"
 #include "core/text.hpp"
 
@@ -39,9 +40,17 @@ struct Steps {
   [[nodiscard]] const Problem& gate_up() const { return activation ? activation->product : layer.gate_up(); }
 };
 
-/// An output that fits L2 is best kept there for the weighted sum.
-GroupedConfig down_config(const Problem& down, const GpuInfo& gpu) {
+kernels::CombineParams sum_of(const MoeProblem& problem, const LayerPlan& layer) {
+  return combine_params(problem, layer.routing(), layer.down().out.values.data);
+}
+
+GroupedConfig down_config(const MoeProblem& problem, const LayerPlan& layer, const GpuInfo& gpu) {
+  const Problem& down = layer.down();
   GroupedConfig config = default_grouped_config(down, gpu);
+  const bool can_sum = config.shape.finish == kernels::Finish::direct && sum_of(problem, layer).has_vector_rows() &&
+                       problem.out.values.type == down.out.values.type && down.out.cols % 64 == 0;
+  if (can_sum) return with_sum(config, down, gpu);
+  // An output that fits L2 is best kept there for the weighted sum.
   config.evict_first |= std::cmp_less_equal(storage_bytes(down.out), gpu.l2_bytes);
   return config;
 }
@@ -52,6 +61,7 @@ class FusedLayer final : public MoeCandidate {
              const GroupedConfig& down)
       : gate_up_(steps.gate_up(), gpu, gate_up),
         down_(steps.layer.down(), gpu, down),
+        sums_(down.shape.sums),
         config_(text("fused layer; gate_up: {}{}; down: {}", gate_up_.config(),
                      steps.activation ? "; unfused epilogue" : "", down_.config())),
         workspace_bytes_(workspace_bytes),
@@ -77,13 +87,14 @@ class FusedLayer final : public MoeCandidate {
     gate_up_.launch(steps.gate_up(), steps.gate_up().x, steps.work, 0, gather, stream);
     if (steps.activation) steps.activation->after(stream);
     layer.before_down(stream);
-    down_.launch(layer.down(), layer.down().x, steps.work, 1, nullptr, stream);
-    layer.after_down(stream);
+    down_.launch(layer.down(), layer.down().x, steps.work, 1, nullptr, stream, sum_of(problem, layer));
+    if (!sums_) layer.after_down(stream);
   }
 
  private:
   GroupedProduct gate_up_;
   GroupedProduct down_;
+  bool sums_;
   std::string config_;
   std::size_t workspace_bytes_;
   std::vector<KernelSpec> kernels_;
@@ -102,7 +113,7 @@ MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth brea
   const GroupedConfig gate_up = default_grouped_config(steps.gate_up(), gpu, steps.layer.product_gathers());
   MoeOffer layers;
   for_each_variation(
-      grouped_variations(gate_up, breadth), grouped_variations(down_config(steps.layer.down(), gpu), breadth),
+      grouped_variations(gate_up, breadth), grouped_variations(down_config(problem, steps.layer, gpu), breadth),
       [&](const GroupedConfig& first, const GroupedConfig& second) {
         layers.candidates.push_back(std::make_shared<FusedLayer>(steps, arena.used(), gpu, first, second));
       });

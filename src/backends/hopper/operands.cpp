@@ -14,33 +14,6 @@ namespace {
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kSizeLimit = int64_t{1} << 28;  // keeps byte coordinates and tile counts within 32 bits
 
-int64_t element_bytes(const View& view) { return bits_of(view.type) / 8; }
-
-/// Whether the tensor cores lack x's encoding, so that it is decoded to bf16 first.
-bool is_decoded(const Tensor& x) { return traits(x.encoding).packs; }
-
-/// The stride that a row or batch index is multiplied by: 0 where there is only one.
-int64_t step(int64_t count, int64_t stride) { return count > 1 ? stride : 0; }
-
-bool has_aligned_rows(const Tensor& tensor, int64_t alignment = kCopyAlignment) {
-  const View& values = tensor.values;
-  const int64_t bytes = element_bytes(values);
-  return is_aligned(values.data, alignment) && step(tensor.rows, values.row_stride) * bytes % alignment == 0 &&
-         step(tensor.batches, values.batch_stride) * bytes % alignment == 0;
-}
-
-/// Whether every run of `count` columns is contiguous, and aligned to its size.
-bool has_aligned_runs(const Tensor& tensor, int count) {
-  return tensor.values.col_stride == 1 && tensor.cols % count == 0 &&
-         has_aligned_rows(tensor, count * element_bytes(tensor.values));
-}
-
-/// Whether the kernels read a tensor along its rows' axis rather than along k.
-bool is_transposed(const Tensor& tensor) {
-  const View& values = tensor.values;
-  return bits_of(values.type) == 16 && values.row_stride == 1 && values.col_stride != 1;
-}
-
 /// The tensor with its contiguous axis as the columns.
 Tensor as_stored(const Tensor& tensor) { return is_transposed(tensor) ? transposed(tensor) : tensor; }
 
@@ -48,7 +21,7 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
   const Tensor tensor = as_stored(operand);
   const View& values = tensor.values;
   if (values.col_stride != 1) return text("{} has a stride of {} along k; the kernels need 1", role, values.col_stride);
-  if (!has_aligned_rows(tensor)) {
+  if (!has_aligned_rows(tensor, kCopyAlignment)) {
     return text("the rows of {} are {} bytes apart; each must start on a multiple of 16 bytes", role,
                 values.row_stride * element_bytes(values));
   }
@@ -61,16 +34,6 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
   }
   return {};
 }
-
-View outer_scales(const Tensor& tensor) {
-  if (!has_outer_scale(tensor.encoding)) return {};
-  View scales = outer_scale_view(tensor);
-  scales.batch_stride = step(tensor.batches, scales.batch_stride);
-  if (!has_row_scales(tensor)) scales.row_stride = 0;
-  return scales;
-}
-
-float outer_divisor(const Tensor& tensor) { return has_tensor_scale(tensor.encoding) ? tensor.tensor_divisor : 1; }
 
 }  // namespace
 
@@ -98,55 +61,19 @@ std::string refusal(const Problem& problem) {
   return reason.empty() && !is_decoded(x) ? layout_refusal(x, "x") : reason;
 }
 
-kernels::Operands operands_of(const Problem& problem) {
-  const Tensor& w = problem.w;
-  kernels::Operands operands = {is_decoded(problem.x) ? DType::bf16 : problem.x.values.type, w.values.type,
-                                w.encoding == Encoding::fp8_tensor ? Encoding::fp8_row : w.encoding};
-  if (is_integer(w.encoding)) {
-    operands.scale = w.scales.type;
-    operands.group_size = w.group_size == 0 ? packed::kSlabCols : w.group_size;
-    operands.asymmetric = w.asymmetric;
-    operands.invariant = problem.options.batch_invariant && operands.scales_slab_sums(/*tokens=*/1);
-  }
-  operands.x_transposed = is_transposed(problem.x);
-  operands.w_transposed = is_transposed(w);
-  return operands;
+bool has_direct_output(const Problem& problem) {
+  return !problem.epilogue.accumulate && bits_of(problem.out.values.type) == 16 && has_aligned_runs(problem.out, 8) &&
+         layout_refusal(problem.out, "out").empty();
 }
 
 kernels::Finish finish_of(const Problem& problem) {
   if (kernels::is_gated(problem.epilogue.activation)) return kernels::Finish::gated;
-  const bool direct = !has_epilogue(problem) && bits_of(problem.out.values.type) == 16 &&
-                      has_aligned_runs(problem.out, 8) && layout_refusal(problem.out, "out").empty();
-  return direct ? kernels::Finish::direct : kernels::Finish::rows;
+  return !has_epilogue(problem) && has_direct_output(problem) ? kernels::Finish::direct : kernels::Finish::rows;
 }
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
   return {operands_of(problem), finish_of(problem), problem.x.rows,  problem.w.rows,       problem.w.cols,
           problem.out.batches,  gpu.sm_count,       gpu.memory_gbps, is_decoded(problem.x)};
-}
-
-std::vector<kernels::Operands> common_operands() {
-  return {{DType::bf16, DType::bf16},
-          {DType::f16, DType::f16},
-          {DType::e4m3, DType::e4m3, Encoding::fp8_row},
-          {DType::e4m3, DType::e4m3, Encoding::fp8_block},
-          {DType::bf16, DType::e4m3, Encoding::fp8_row},
-          {DType::bf16, DType::e4m3, Encoding::fp8_block},
-          {DType::bf16, DType::u4, Encoding::int4, DType::bf16, 128},
-          {DType::bf16, DType::e2m1, Encoding::nvfp4},
-          {DType::bf16, DType::e2m1, Encoding::mxfp4},
-          {DType::bf16, DType::e4m3, Encoding::mxfp8}};
-}
-
-std::string spelled(const kernels::Operands& operands) {
-  // As in the kernels' names, the binding stops compiling when the struct gains a field that the device would miss.
-  const auto& [x, w, encoding, scale, group_size, asymmetric, x_transposed, w_transposed, invariant] = operands;
-  std::string enumerator(name(encoding));
-  std::ranges::replace(enumerator, '-', '_');
-  return text(
-      "{{.x = DType::{}, .w = DType::{}, .encoding = Encoding::{}, .scale = DType::{}, .group_size = {}, "
-      ".asymmetric = {}, .x_transposed = {}, .w_transposed = {}, .invariant = {}}}",
-      name(x), name(w), enumerator, name(scale), group_size, asymmetric, x_transposed, w_transposed, invariant);
 }
 
 std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static_cast<int>(finish)); }
@@ -195,29 +122,6 @@ kernels::WeightSource weight_source(const Tensor& w, bool reads_ahead) {
   return {w.packed ? kernels::TensorMap{} : tensor_map(w, kernels::kSlabRows, reads_ahead),
           static_cast<const uint8_t*>(w.values.data), block_scales(w),
           static_cast<int32_t>(ceil_div(w.rows, kernels::kSlabRows)), static_cast<int32_t>(ceil_div(w.cols, depth))};
-}
-
-View block_scales(const Tensor& tensor) {
-  View scales = tensor.scales;
-  scales.batch_stride = step(tensor.batches, scales.batch_stride);
-  return scales;
-}
-
-kernels::Epilogue epilogue_of(const Problem& problem) {
-  const Tensor& out = problem.out;
-  View values = out.values;
-  values.batch_stride = step(out.batches, values.batch_stride);
-  return {values,
-          problem.bias,
-          outer_scales(problem.x),
-          outer_scales(problem.w),
-          operands_of(problem).decode_deficit() / (outer_divisor(problem.x) * outer_divisor(problem.w)),
-          static_cast<int32_t>(problem.w.rows),
-          static_cast<int32_t>(out.cols),
-          {problem.epilogue.activation, problem.epilogue.swiglu},
-          problem.epilogue.accumulate,
-          has_aligned_runs(out, 4),
-          block_scales(out)};
 }
 
 }  // namespace matmill::hopper

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/operands.hpp"
 #include "core/arena.hpp"
 #include "kernels/hopper/params.cuh"
 #include "runtime/gpu.hpp"
@@ -17,7 +18,8 @@ std::string refusal(const Problem& problem);
 /// False for a gated activation whose up rows start within a slab.
 bool fuses_gate(const Problem& problem);
 
-kernels::Operands operands_of(const Problem& problem);
+/// Whether the output is only written, in 16 bits, and every run of 8 columns is 16 aligned bytes.
+bool has_direct_output(const Problem& problem);
 
 kernels::Finish finish_of(const Problem& problem);
 
@@ -39,11 +41,8 @@ Sizes sizes_of(const Problem& problem, const GpuInfo& gpu);
 /// Whether the next kernel may start its set-up early. Under a limit on SMs it may not, as it would take others.
 inline bool releases_next(const Problem& problem) { return problem.options.max_sms == 0; }
 
-/// The formats whose kernels ship compiled.
-std::vector<kernels::Operands> common_operands();
-
 /// As a C++ initializer.
-std::string spelled(const kernels::Operands& operands);
+using matmill::spelled;
 std::string spelled(kernels::Finish finish);
 
 /// The values of x as the kernels read them. Hopper multiplies no FP4, so such an x is first decoded to bf16, exactly.
@@ -65,10 +64,5 @@ class Activations {
 kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ahead = true);
 
 kernels::WeightSource weight_source(const Tensor& w, bool reads_ahead = true);
-
-/// A tensor's block scales, stepping over batches only if it has several.
-View block_scales(const Tensor& tensor);
-
-kernels::Epilogue epilogue_of(const Problem& problem);
 
 }  // namespace matmill::hopper

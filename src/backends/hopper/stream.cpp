@@ -1,17 +1,27 @@
 // Launching the streaming kernel.
 #include "backends/hopper/stream.hpp"
 
+#include "backends/hopper/cost.hpp"
 #include "backends/hopper/product.hpp"
 
 namespace matmill::hopper {
 namespace {
+
+/// The fewest whose registers fill over half of an SM.
+unsigned threads_to_exclude_twins(const kernels::StreamShape& shape, int registers) {
+  const int warps_per_sm = 16384 / (32 * round_up(std::max(registers, 8), 8)) * 4;
+  const int threads = 32 * (warps_per_sm / 2 + 1);
+  return static_cast<unsigned>(threads <= shape.most_threads() ? std::max(threads, shape.threads()) : shape.threads());
+}
 
 class StreamProduct final : public Product {
  public:
   StreamProduct(const Problem& problem, const Sizes& sizes, const StreamConfig& config)
       : Product(problem, config.name(), stream_kernel(config.shape)),
         stream_(config),
-        launch_(stream_launch(config, sizes)) {}
+        launch_(stream_launch(config, sizes)),
+        spreads_(config.shares_sm() && int64_t{launch_.grid[0]} * launch_.grid[1] * launch_.grid[2] <=
+                                           config.split * resident_clusters(sizes.sm_count, config.split, 1)) {}
 
   void launch(const Problem& problem, const Context& context) const override {
     Arena arena(context.workspace);
@@ -33,12 +43,16 @@ class StreamProduct final : public Product {
         .constant_weights = problem.options.constant_weights,
         .releases_next = releases_next(problem),
         .eviction = reads_once ? kernels::Eviction::first : kernels::Eviction::normal};
-    kernel_.get(problem.device).launch(launch_, params, context.stream);
+    const Kernel kernel = kernel_.get(problem.device);
+    LaunchShape launch = launch_;
+    if (spreads_) launch.threads = threads_to_exclude_twins(stream_.shape, kernel.registers());
+    kernel.launch(launch, params, context.stream);
   }
 
  private:
   StreamConfig stream_;
   LaunchShape launch_;
+  bool spreads_;
 };
 
 }  // namespace

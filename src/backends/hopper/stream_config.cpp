@@ -49,7 +49,7 @@ int spare_token_tiles(const StreamShape& shape, const Sizes& sizes) {
 
 int registers_needed(const StreamShape& shape) {
   const int sums = shape.tokens / 2;
-  if (shape.finish != kernels::Finish::direct && sums < 32) return 88;
+  if (shape.finish == kernels::Finish::rows && sums < 32) return 88;
   if (shape.operands.weight_only()) return sums + 56;
   return bits_of(shape.operands.x) == 8 ? 2 * sums + 30 : sums + 30;
 }

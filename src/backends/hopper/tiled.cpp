@@ -49,7 +49,7 @@ class TiledProduct final : public Product {
 
  private:
   [[nodiscard]] kernels::TensorMap output_map(const Tensor& out) const {
-    if (tiled_.shape.finish != kernels::Finish::direct) return {};
+    if (!tiled_.shape.stores_boxes()) return {};
     return tensor_map(out, tiled_.shape.flipped() ? kernels::kWarpTokens : kernels::kBoxTokens);
   }
 

@@ -55,15 +55,15 @@ class ResultScales {
   float token_[kPerLane];
 };
 
-/// Reads the bias of every `step`th column. One past the last reads as the last.
-template <int kCount>
-MATMILL_DEVICE void read_bias(float (&values)[kCount], const Epilogue& epilogue, int batch, int column, int step) {
+/// Reads the bias of each `column_of(i)`. One past the last reads as the last.
+template <int kCount, class ColumnOf>
+MATMILL_DEVICE void read_bias(float (&values)[kCount], const Epilogue& epilogue, int batch, ColumnOf column_of) {
   const View& bias = epilogue.bias;
   const auto read = [&](DType type) {
     MATMILL_UNROLL
     for (int i = 0; i < kCount; ++i) {
       values[i] =
-          load_float(bias.data, type, element_offset(bias, batch, 0, lesser(column + i * step, epilogue.columns - 1)));
+          load_float(bias.data, type, element_offset(bias, batch, 0, lesser(column_of(i), epilogue.columns - 1)));
     }
   };
   bias.type == DType::f32 ? read(DType::f32) : bias.type == DType::bf16 ? read(DType::bf16) : read(DType::f16);
@@ -75,7 +75,7 @@ class Bias {
   Bias() = default;
 
   MATMILL_DEVICE Bias(const Epilogue& epilogue, int batch, int warp_column) {
-    read_bias(column_, epilogue, batch, warp_column + lane_index() / 4, 8);
+    read_bias(column_, epilogue, batch, [warp_column](int i) { return warp_column + lane_index() / 4 + 8 * i; });
   }
 
   template <int kCount>
@@ -88,6 +88,15 @@ class Bias {
   float column_[2] = {};
 };
 
+/// Replaces the gate's sums by the gated activation's result.
+template <int kCount>
+MATMILL_DEVICE void apply_gate(const Epilogue& epilogue, float* gate, const float* up) {
+  epilogue.activator.with_gated_function([gate, up](auto function) {
+    MATMILL_UNROLL
+    for (int i = 0; i < kCount; ++i) gate[i] = function(gate[i], up[i]);
+  });
+}
+
 MATMILL_DEVICE uint32_t round_pair(DType type, float low, float high) {
   return type == DType::bf16 ? encode_pair<DType::bf16>(low, high) : encode_pair<DType::f16>(low, high);
 }
@@ -99,6 +108,11 @@ MATMILL_DEVICE Words<4> round_two_fragments(DType type, const float* sums) {
   return pairs;
 }
 
+/// A lane's part of a fragment, on its way through shared memory.
+struct alignas(16) FragmentSums {
+  float sums[4];
+};
+
 /// The rows of the output that a tile covers.
 struct OutputTile {
   const Epilogue& epilogue;
@@ -106,9 +120,10 @@ struct OutputTile {
   int first_token;
   int tokens;
 
-  /// For Finish::direct, like all below.
-  [[nodiscard]] MATMILL_DEVICE uint16_t* address(int token, int column) const {
-    return static_cast<uint16_t*>(epilogue.out.data) + element_offset(epilogue.out, batch, first_token + token, 0) +
+  /// For a direct output, like all below.
+  template <class Element = uint16_t>
+  [[nodiscard]] MATMILL_DEVICE Element* address(int token, int column) const {
+    return static_cast<Element*>(epilogue.out.data) + element_offset(epilogue.out, batch, first_token + token, 0) +
            column;
   }
 
@@ -124,7 +139,7 @@ struct OutputTile {
     const uint32_t other = shuffle_xor_bits(odd ? left : right, 1);
     const int token = fragment_token + lane / 4;
     const int column = first_column + lane % 2 * 8 + lane / 2 % 2 * 4;
-    if (token < tokens && column < epilogue.columns) {
+    if (token < tokens && column < epilogue.out_columns) {
       *reinterpret_cast<Words<2>*>(address(token, column)) = {{odd ? other : left, odd ? right : other}};
     }
   }

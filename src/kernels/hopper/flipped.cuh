@@ -3,6 +3,7 @@
 
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/epilogue.cuh"
+#include "kernels/hopper/weights.cuh"
 
 namespace matmill::kernels {
 
@@ -16,10 +17,17 @@ MATMILL_DEVICE int flipped_token() { return warp_index() % 4 * 16 + lane_index()
 /// Of a thread's two tokens.
 struct TokenScales {
   float values[2];
+
+  MATMILL_DEVICE TokenScales operator*(float factor) const { return {{values[0] * factor, values[1] * factor}}; }
+};
+
+/// The tokens' times each slab's. Neighbouring slabs have the same, but gate and up do not.
+struct BlockScales {
+  TokenScales of_slab[2];
 };
 
 /// The product of one block, on its way from the tensor cores to the float32 sums.
-template <Operands kOperands>
+template <Operands kOperands, Finish kFinish>
 class FlippedBlock {
  public:
   /// Takes panel descriptors.
@@ -28,18 +36,20 @@ class FlippedBlock {
   }
 
   /// start(), for the first of two slabs whose block scales are in the ring too. Returns those.
-  MATMILL_DEVICE TokenScales start_staged(const Slab& slab, int first_token) {
+  MATMILL_DEVICE BlockScales start_staged(const Slab& slab, int first_token) {
     start(panel_descriptor(slab.tokens + first_token * kPanelBytes), panel_descriptor(slab.weights));
     const float* const tokens = &shared_at<float>(slab.token_scales) + first_token + flipped_token();
-    const float weight = shared_at<float>(slab.weight_scale);
-    return {{tokens[0] * weight, tokens[8] * weight}};
+    const float* const weights = &shared_at<float>(slab.weight_scale);
+    const TokenScales own = {{tokens[0], tokens[8]}};
+    return {{own * weights[0], own * weights[kFinish == Finish::gated ? 1 : 0]}};
   }
 
-  /// After wgmma_wait(). The scales include the weights'.
-  MATMILL_DEVICE void add_to(FlippedSums& sums, TokenScales scales, bool wanted = true) {
+  /// After wgmma_wait().
+  MATMILL_DEVICE void add_to(FlippedSums& sums, const BlockScales& scales, bool wanted = true) {
     pin(block_);
     MATMILL_UNROLL
-    for (int i = 0; i < kSlabRows; ++i) add_product_if(wanted, sums[i], block_[i], scales.values[i / 2 % 2]);
+    for (int i = 0; i < kSlabRows; ++i)
+      add_product_if(wanted, sums[i], block_[i], scales.of_slab[i / 32].values[i / 2 % 2]);
     pin(sums);
   }
 
@@ -64,10 +74,29 @@ struct ColumnValues {
   }
 };
 
-MATMILL_DEVICE void add_flipped_bias(FlippedSums& sums, const Epilogue& epilogue, int batch, int first_column) {
+/// The first weight row of each of a tile's two slabs.
+struct SlabColumns {
+  int first[2];
+
+  /// The column of ColumnValues::values[i].
+  [[nodiscard]] MATMILL_DEVICE int of_lane(int i) const { return first[i / 2] + i % 2 * kWarpSize + lane_index(); }
+};
+
+template <Finish kFinish>
+MATMILL_DEVICE SlabColumns paired_columns(const WeightSource& source, int pair) {
+  return {
+      {paired_row_block<kFinish>(source, pair, 0) * kSlabRows, paired_row_block<kFinish>(source, pair, 1) * kSlabRows}};
+}
+
+MATMILL_DEVICE void add_flipped_bias(FlippedSums& sums, const Epilogue& epilogue, int batch, SlabColumns columns) {
   ColumnValues bias;
-  read_bias(bias.values, epilogue, batch, first_column + lane_index(), kWarpSize);
+  read_bias(bias.values, epilogue, batch, [columns](int i) { return columns.of_lane(i); });
   bias.for_each(sums, [](float& sum, float value, int /*token*/) { sum += value; });
+}
+
+/// Leaves the result in the gate's half of the sums.
+MATMILL_DEVICE void apply_flipped_gate(FlippedSums& sums, const Epilogue& epilogue) {
+  apply_gate<kSlabRows / 2>(epilogue, sums, sums + kSlabRows / 2);
 }
 
 }  // namespace matmill::kernels

@@ -18,20 +18,22 @@ struct LaneTile {
   int token;
 };
 
-template <bool kScalesBlocks>
+template <bool kScalesBlocks, Finish kFinish>
 class FlippedScales;
 
 /// fp8-block.
-template <>
-class FlippedScales<true> {
+template <Finish kFinish>
+class FlippedScales<true, kFinish> {
  public:
   MATMILL_DEVICE void read_first_lap(const TiledParams& p, const LaneTile& tile) {
     move_to(p, tile);
     read(p, p.weights.blocks);
   }
 
-  [[nodiscard]] MATMILL_DEVICE TokenScales of_block(int slot, int part) const {
-    return scales_of_part(lap_[slot], part);
+  [[nodiscard]] MATMILL_DEVICE BlockScales of_block(int slot, int part) const {
+    const TokenScales tokens = scales_of_part(lap_[slot], part);
+    if constexpr (!kGated) return {{tokens, tokens}};
+    return {{tokens * shuffle(lap_weight_, slot), tokens * shuffle(lap_weight_, kLapBlocks + slot)}};
   }
 
   /// All ways end in one read. The results of several would be merged by a move, which waits for them.
@@ -49,14 +51,17 @@ class FlippedScales<true> {
 
   MATMILL_DEVICE void begin_lap() {
     MATMILL_UNROLL
-    for (int i = 0; i < kLapBlocks; ++i) lap_[i] = bits_float(tokens_.word[i]) * shuffle(weight_, i);
+    for (int i = 0; i < kLapBlocks; ++i) lap_[i] = bits_float(tokens_.word[i]) * (kGated ? 1 : shuffle(weight_, i));
+    lap_weight_ = weight_;
   }
 
   MATMILL_DEVICE void apply(const TiledParams& /*p*/, FlippedSums& /*sums*/, int /*part*/) const {}
 
  private:
+  static constexpr bool kGated = kFinish == Finish::gated;
+
   MATMILL_DEVICE void move_to(const TiledParams& p, const LaneTile& tile) {
-    weight_row_ = weight_scales(p, tile.piece).from(lane_index() % kLapBlocks);
+    weight_row_ = weight_scales<kFinish>(p, tile.piece).from(lane_index() % kLapBlocks);
     token_row_ = token_scales(p, tile.piece, tile.token);
   }
 
@@ -69,15 +74,16 @@ class FlippedScales<true> {
   ScaleRow weight_row_;
   Words<kLapBlocks> tokens_;  ///< the next lap's
   float weight_;              ///< the same, of one block
-  float lap_[kLapBlocks];
+  float lap_[kLapBlocks];     ///< times the weights', unless those differ between gate and up
+  float lap_weight_;
 };
 
 /// fp8-row and fp8-tensor. Rounds as ResultScales does.
-template <>
-class FlippedScales<false> {
+template <Finish kFinish>
+class FlippedScales<false, kFinish> {
  public:
   MATMILL_DEVICE void read_first_lap(const TiledParams& /*p*/, const LaneTile& /*tile*/) {}
-  [[nodiscard]] MATMILL_DEVICE TokenScales of_block(int /*slot*/, int /*part*/) const { return {{1, 1}}; }
+  [[nodiscard]] MATMILL_DEVICE BlockScales of_block(int /*slot*/, int /*part*/) const { return {{{{1, 1}}, {{1, 1}}}}; }
 
   MATMILL_DEVICE void read_ahead(const TiledParams& p, int blocks_left, const LaneTile& tile,
                                  const LaneTile& /*next*/) {
@@ -87,7 +93,7 @@ class FlippedScales<false> {
     token_ = read_row_scale(epilogue.token_scale, piece.batch, lesser(token, p.m - 1));
     MATMILL_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int column = 2 * piece.pair * kSlabRows + i * kWarpSize + lane_index();
+      const int column = paired_columns<kFinish>(p.weights, piece.pair).of_lane(i);
       columns_.values[i] = read_row_scale(epilogue.column_scale, piece.batch, lesser(column, epilogue.columns - 1));
     }
   }

@@ -4,6 +4,8 @@
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/grouped_fetch.cuh"
 #include "kernels/hopper/grouped_lines.cuh"
+#include "kernels/hopper/grouped_schedule.cuh"
+#include "kernels/hopper/grouped_sum.cuh"
 #include "kernels/hopper/rows.cuh"
 
 namespace matmill::kernels {
@@ -40,7 +42,7 @@ class Grouped {
     if (warp >= kConsumerWarps) {
       shrink_registers<kShape.gathers ? 56 : 40>();
       if (warp == kConsumerWarps) {
-        Fetch::schedule(params);
+        GroupedSchedule<kShape>(params).run();
       } else if (warp == kConsumerWarps + 1) {
         Fetch::fetch_boxes(params);
       } else if constexpr (Fetch::kRowThreads > 0) {
@@ -64,7 +66,8 @@ class Grouped {
 
   static MATMILL_DEVICE void multiply(const Params& p, int warpgroup) {
     Ring stages = Tile::stage_ring();
-    Tile::for_each_item([&](const WorkItem& item, const int32_t* x_rows) {
+    Tile::for_each_item([&](const WorkItem& item, const int32_t* x_rows) MATMILL_INLINED {
+      if (Tile::is_sum(item)) return WeightedSum(p, item).run();
       const int height = uniform(tile_height(item));
       const int end = uniform(item.first_tile + item.tiles);
       MATMILL_ROLLED
@@ -92,6 +95,8 @@ class Grouped {
     MATMILL_DEVICE void run_tallest(Ring& stages) const {
       if constexpr (kOperands.scales_token_blocks() && kShape.finish == Finish::direct && !kShape.gathers) {
         run_flipped(stages);
+      } else if constexpr (kOperands.scales_token_blocks() && kShape.finish == Finish::gated) {
+        p.stores_lines ? run_flipped(stages) : run<kMaxChunkRows>(stages);
       } else {
         run<kMaxChunkRows>(stages);
       }
@@ -102,13 +107,13 @@ class Grouped {
       const Tile geometry(p, item.expert, kMaxChunkRows);
       const int first_token = warpgroup * kSlabRows;
       FlippedSums halves[2] = {};
-      FlippedBlock<kOperands> block;
+      FlippedBlock<kOperands, kShape.finish> block;
       MATMILL_ROLLED
       for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
-        stages.wait_until_full();
+        wait_for(stages);
         MATMILL_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const TokenScales scales = block.start_staged(geometry.slab(stages.slot(), 0, half), first_token);
+          const BlockScales scales = block.start_staged(geometry.slab(stages.slot(), 0, half), first_token);
           wgmma_wait<0>();
           if (half == 1) stages.release();
           block.add_to(halves[half], scales);
@@ -118,8 +123,14 @@ class Grouped {
       MATMILL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int column = geometry.row_block(tile, 0, half) * kSlabRows;
-        if (p.epilogue.bias.data) add_flipped_bias(halves[half], p.epilogue, item.expert, column);
-        writer.write_flipped(halves[half], first_token, column);
+        if (p.epilogue.bias.data)
+          add_flipped_bias(halves[half], p.epilogue, item.expert, {{column, column + kSlabRows}});
+        if constexpr (kShape.finish == Finish::direct) writer.write_flipped(halves[half], first_token, column);
+      }
+      if constexpr (kShape.finish == Finish::gated) {
+        apply_gate<kSlabRows>(p.epilogue, halves[0], halves[1]);
+        if (p.epilogue.out.type == DType::e4m3) return writer.write_quantized(halves[0], first_token, tile);
+        writer.write_flipped(halves[0], first_token, 2 * tile * kSlabRows);
       }
     }
 
@@ -193,10 +204,10 @@ class Grouped {
       const OutputTile output = {p.epilogue, item.expert, item.first_row, item.rows};
       const SharedAddress staging = staging_of(0);
       if constexpr (kShape.finish == Finish::gated) {
-        p.epilogue.activator.with_gated_function([&](auto function) {
-          MATMILL_UNROLL
-          for (int i = 0; i < kTokens / 2; ++i) halves[0][i] = function(halves[0][i], halves[1][i]);
-        });
+        apply_gate<kTokens / 2>(p.epilogue, halves[0], halves[1]);
+        if (p.stores_lines && p.epilogue.out.type != DType::e4m3)
+          return LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[0],
+                                                                          (2 * tile + warpgroup) * kSlabRows);
         write_rows<kTokens>(halves[0], RowWriter<RowContent::activated>{output, 2 * tile * kSlabRows, 2 * kSlabRows},
                             staging);
       } else {
@@ -205,7 +216,7 @@ class Grouped {
           if constexpr (kShape.finish == Finish::direct) {
             LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[half], columns[half]);
           } else {
-            write_rows<kTokens>(halves[half], pair_writer<kShape.finish>(output, kHalves * tile + half), staging);
+            write_rows<kTokens>(halves[half], pair_writer(output, kHalves * tile + half), staging);
           }
         }
       }

@@ -1,4 +1,4 @@
-// The grouped kernel's producers: a scheduler warp, a warp for the copy engine, and two for what it cannot copy.
+// The grouped kernel's producers: a warp for the copy engine, and two for what it cannot copy.
 #pragma once
 
 #include "kernels/hopper/grouped_tile.cuh"
@@ -27,43 +27,16 @@ class GroupedFetch {
     }
   }
 
-  /// A block's first item is its own number; the rest come from a counter, as late as still keeps the ring full.
-  static MATMILL_DEVICE void schedule(const GroupedParams& p) {
-    const PlanHeader header = *p.plan.header;
-    const auto take_next = [&p] {
-      const int taken = lane_index() == 0 ? atomic_add(&p.plan.header->items_taken[p.counter], 1) : 0;
-      return static_cast<int>(gridDim.x) + uniform(taken);
-    };
-    uint32_t parity = 0;
-    Ring items = Tile::item_ring();
-    for (int number = blockIdx.x;; number = take_next()) {
-      const WorkItem item = p.order.item(p.plan, header, number);
-      if (item.tiles > 0 && item.rows <= 0) continue;
-      int32_t x_rows[kMaxChunkRows / kWarpSize];
-      MATMILL_UNROLL
-      for (int i = 0; i < kMaxChunkRows / kWarpSize; ++i) {
-        x_rows[i] = item.first_row + lesser(i * kWarpSize + lane_index(), item.rows - 1);
-        if (kShape.gathers && item.tiles > 0) x_rows[i] = p.token_rows.gather[x_rows[i]];
-      }
-      const Barrier full = items.acquire();
-      QueuedItem& entry = Tile::queued(items.slot());
-      if (lane_index() == 0) entry.item = item;
-      MATMILL_UNROLL
-      for (int i = 0; i < kMaxChunkRows / kWarpSize; ++i) entry.x_rows[i * kWarpSize + lane_index()] = x_rows[i];
-      full.arrive();
-      if (item.tiles == 0) return;
-      items.advance();
-      Tile::item_wanted().wait(parity);
-      parity ^= 1;
-    }
-  }
-
   static MATMILL_DEVICE void fetch_boxes(const GroupedParams& p) {
     constexpr int kLookahead = 2;  // stages before an item ends; a claim made earlier lengthens the tail
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
+      if (Tile::is_sum(item)) {
+        if (lane_index() == 0) Tile::item_wanted().arrive();
+        return;
+      }
       const Tile geometry(p, item.expert, tile_height(item));
-      const Eviction eviction = p.evict_first && !item.tall ? Eviction::first : Eviction::normal;
+      const Eviction eviction = p.evict_first && (!item.tall || kShape.sums) ? Eviction::first : Eviction::normal;
       const int paired_stages = p.pairs_stages && !geometry.narrow ? geometry.stages() / 2 * 2 : 0;
       int until_next = greater(item.tiles * geometry.stages() - kLookahead, 0);
       const auto count_down = [&](int count) {
@@ -95,6 +68,7 @@ class GroupedFetch {
     const int thread = thread_index() % kRowThreads;
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t* x_rows) {
+      if (Tile::is_sum(item)) return;
       const Tile geometry(p, item.expert, tile_height(item));
       const Gather gather(p.token_rows, x_rows, item.rows);
       // A thread serves two tokens of one block or, in a narrow tile, one token of two blocks.

@@ -3,6 +3,7 @@
 
 #include "kernels/hopper/params.cuh"
 #include "kernels/hopper/plan.cuh"
+#include "kernels/moe/combine.cuh"
 
 namespace matmill::kernels {
 
@@ -13,6 +14,7 @@ struct GroupedShape {
   Finish finish = Finish::direct;
   bool gathers = false;  ///< the tokens are rows picked from x, which the copy engine cannot fetch
   bool narrow_short_tiles = false;
+  bool sums = false;  ///< it is a layer's second product, and makes the weighted sum too
 
   [[nodiscard]] MATMILL_HD constexpr int token_bytes() const { return operands.panels() * kMaxChunkRows * kPanelBytes; }
   [[nodiscard]] MATMILL_HD constexpr int weight_bytes() const { return 4 * operands.slab_bytes(); }
@@ -88,6 +90,9 @@ struct GroupedParams {
   bool pairs_stages;        ///< wide tiles fetch two at a time
   bool x_per_expert;
   bool releases_next;
+  bool stores_lines;  ///< a gated output is only written, and its rows are whole aligned runs of 16 bytes
+  SlicedOrder sliced{};
+  CombineParams sum{};
 };
 
 }  // namespace matmill::kernels

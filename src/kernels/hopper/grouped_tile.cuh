@@ -53,6 +53,10 @@ struct GroupedTile {
             scales + 4 * earlier_tokens, height * kPanelBytes};
   }
 
+  static MATMILL_DEVICE bool is_sum(const WorkItem& item) {
+    return kShape.sums && uniform(item.expert) == WorkItem::kSum;
+  }
+
   static MATMILL_DEVICE SharedAddress at(int offset) { return shared_address(shared_memory()) + offset; }
   static MATMILL_DEVICE Ring stage_ring() { return {at(kLayout.barriers), kLayout.stages}; }
   static MATMILL_DEVICE Ring item_ring() {

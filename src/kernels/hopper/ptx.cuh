@@ -4,17 +4,12 @@
 #include "kernels/hopper/params.cuh"
 #include "kernels/simt.cuh"
 
-#define MATMILL_ROLLED _Pragma("unroll 1")
+/// For a lambda that holds main loops. The compiler would leave a long one a call, across which wgmma stalls.
+#define MATMILL_INLINED __attribute__((always_inline))
 
 namespace matmill::kernels {
 
 using SharedAddress = uint32_t;
-
-/// The start of the block's dynamic shared memory, aligned for the 128-byte swizzle.
-MATMILL_DEVICE uint8_t* shared_memory() {
-  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
-  return dynamic_shared;
-}
 
 MATMILL_DEVICE SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
@@ -68,6 +63,14 @@ struct Barrier {
   MATMILL_DEVICE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
+  [[nodiscard]] MATMILL_DEVICE bool has_passed(uint32_t parity) const {
+    uint32_t passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(passed)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return passed != 0;
+  }
   MATMILL_DEVICE void wait(uint32_t parity) const {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(address),
@@ -81,6 +84,22 @@ MATMILL_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.relea
 
 /// Orders ordinary writes to shared memory before reads of it by wgmma or the copy engine.
 MATMILL_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Counters that blocks share
+
+/// Leaves the issue slots to other warps for a moment.
+MATMILL_DEVICE void doze() { asm volatile("nanosleep.u32 40;"); }
+
+/// Whoever reads the new count with read_published() also sees every write that this thread has seen.
+MATMILL_DEVICE void add_and_publish(int32_t* counter, int32_t value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+MATMILL_DEVICE int32_t read_published(const int32_t* counter) {
+  int32_t value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
 
 // ---- Copies into shared memory
 

@@ -34,6 +34,9 @@ class Ring {
 
   MATMILL_DEVICE void wait_until_full() const { full(slot_).wait(phase_); }
 
+  /// For a producer that follows its own slots: whether the consumers are done with this one.
+  [[nodiscard]] MATMILL_DEVICE bool is_released() const { return empty(slot_).has_passed(phase_); }
+
   /// For a whole warp that has finished reading the slot.
   MATMILL_DEVICE void release() const {
     sync_warp();

@@ -11,7 +11,6 @@ namespace matmill::kernels {
 /// What the sums in a row of a tile are.
 enum class RowContent {
   sums,
-  gate_then_up,  ///< 64 columns of each
   activated,
 };
 
@@ -55,12 +54,7 @@ struct RowWriter {
       MATMILL_UNROLL
       for (int i = 0; i < 4 * kRows; ++i) rows[i / 4][i % 4] = function(rows[i / 4][i % 4]);
     };
-    if constexpr (kContent == RowContent::gate_then_up) {
-      tile.epilogue.activator.with_gated_function(
-          [&](auto function) { each([&](float gate) { return function(gate, shuffle_xor(gate, kWarpSize / 2)); }); });
-    } else if constexpr (kContent == RowContent::sums) {
-      tile.epilogue.activator.with_function(each);
-    }
+    if constexpr (kContent == RowContent::sums) tile.epilogue.activator.with_function(each);
   }
 
   MATMILL_DEVICE void scale_to_fp8(float (&values)[4], int token, int count) const {
@@ -181,14 +175,9 @@ MATMILL_DEVICE void write_rows(const float (&sums)[kTokens / 2], const RowWriter
   }
 }
 
-/// The writer for a tile of two slabs from paired_row_block().
-template <Finish kFinish>
-MATMILL_DEVICE auto pair_writer(const OutputTile& tile, int pair) {
-  if constexpr (kFinish == Finish::gated) {
-    return RowWriter<RowContent::gate_then_up>{tile, pair * kSlabRows, kSlabRows};
-  } else {
-    return RowWriter<RowContent::sums>{tile, 2 * pair * kSlabRows, 2 * kSlabRows};
-  }
+/// The writer for a tile of two neighbouring slabs.
+MATMILL_DEVICE RowWriter<RowContent::sums> pair_writer(const OutputTile& tile, int pair) {
+  return {tile, 2 * pair * kSlabRows, 2 * kSlabRows};
 }
 
 }  // namespace matmill::kernels

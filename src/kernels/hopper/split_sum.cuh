@@ -7,14 +7,14 @@
 namespace matmill::kernels {
 
 /// Adds up the partial sums of a tile whose k is shared by the blocks of a cluster and the k groups in each, and
-/// stores the result. Shares are dealt to the blocks in turn: single fragments, or for the general epilogue whole rows
-/// of them. Every warp sends its parts to their owner's inbox, and the owner adds them in a fixed order, so the result
-/// is deterministic and takes one trip across the cluster.
+/// stores the result. Shares are dealt to the blocks in turn: single fragments, a gate's and its up's, or for the
+/// general epilogue whole rows of them. Every warp sends its parts to their owner's inbox, and the owner adds them in a
+/// fixed order, so the result is deterministic and takes one trip across the cluster.
 template <StreamShape kShape>
 struct SplitSum {
   static constexpr int kRowWarps = 4 * kShape.row_groups;
-  static constexpr bool kDirect = kShape.finish == Finish::direct;
-  static constexpr int kFragmentsPerShare = kDirect ? 1 : kRowWarps;
+  static constexpr int kFragmentsPerShare = kShape.fragments_per_share();
+  static constexpr int kSharesPerRow = kRowWarps / kFragmentsPerShare;
 
   SharedAddress inbox;
   Barrier arrived;  ///< one arrival, and the bytes from the other blocks
@@ -49,36 +49,60 @@ struct SplitSum {
 
   /// For all consumer warps, after the cluster's barrier.
   MATMILL_DEVICE void finish(const float (&sums)[kShape.tokens / 2], const OutputTile& output, int tile) const {
+    // Without a cluster a tall tile has many shares, and constant addresses for them.
+    if (kShape.tokens >= 32 && kShape.finish != Finish::rows && split == 1)
+      return SplitSum{inbox, arrived, 1, 0, tokens}.gather<lesser(kShape.tokens / 32, 4)>(sums, output, tile);
+    gather<kShape.tokens == 128 ? 2 : 1>(sums, output, tile);
+  }
+
+ private:
+  using Part = FragmentSums;
+
+  template <int kAtOnce>
+  MATMILL_DEVICE void gather(const float (&sums)[kShape.tokens / 2], const OutputTile& output, int tile) const {
     const int warp = uniform(warp_index());
     send(sums, warp % kRowWarps, rank * kShape.k_groups + warp / kRowWarps);
     sync_threads(1, kShape.consumer_warps() * kWarpSize);
     if (split > 1) arrived.wait(0);
-    if constexpr (kDirect) {
-      store_fragments(output, warp, tile * kShape.row_groups * kSlabRows);
+    if constexpr (kShape.finish == Finish::rows) {
+      store_rows(pair_writer(output, tile), warp);
     } else {
-      store_rows(pair_writer<kShape.finish>(output, tile), warp);
+      store_fragments<greater(kAtOnce, 1)>(output, warp, tile * kSharesPerRow * 16);
     }
   }
 
- private:
-  struct alignas(16) Part {
-    float sums[4];
-  };
+  [[nodiscard]] MATMILL_DEVICE int shares() const { return ceil_div(tokens, 8) * kSharesPerRow; }
 
-  [[nodiscard]] MATMILL_DEVICE int shares() const { return ceil_div(tokens, 8) * kRowWarps / kFragmentsPerShare; }
-
+  /// A share is a long chain of instructions, so a warp works on several at once. One past the last is its first again.
+  template <int kAtOnce>
   MATMILL_DEVICE void store_fragments(const OutputTile& output, int warp, int first_column) const {
-    for (int slot = warp; slot * split + rank < shares(); slot += kShape.consumer_warps()) {
-      Part total = shared_at<Part>(place(slot, 0));
-#pragma unroll 4
-      for (int part = 1; part < parts(); ++part) {
-        const Part next = shared_at<Part>(place(slot, part));
+    constexpr int kWarps = kShape.consumer_warps();
+    MATMILL_ROLLED
+    for (int first = warp; first * split + rank < shares(); first += kAtOnce * kWarps) {
+      int rounds[kAtOnce];
+      MATMILL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        rounds[i] = i == 0 || (first + i * kWarps) * split + rank < shares() ? first + i * kWarps : first;
+      float totals[kFragmentsPerShare][4 * kAtOnce];
+      const auto add = [&](int part, bool is_first) {
         MATMILL_UNROLL
-        for (int i = 0; i < 4; ++i) total.sums[i] += next.sums[i];
+        for (int i = 0; i < kAtOnce * kFragmentsPerShare; ++i) {
+          const Part next = shared_at<Part>(place(rounds[i % kAtOnce] * kFragmentsPerShare + i / kAtOnce, part));
+          float* const total = totals[i / kAtOnce] + i % kAtOnce * 4;
+          MATMILL_UNROLL
+          for (int j = 0; j < 4; ++j) total[j] = is_first ? next.sums[j] : total[j] + next.sums[j];
+        }
+      };
+      add(0, true);
+#pragma unroll(kAtOnce == 1 ? 4 : 2)
+      for (int part = 1; part < parts(); ++part) add(part, false);
+      if constexpr (kShape.finish == Finish::gated) apply_gate<4 * kAtOnce>(output.epilogue, totals[0], totals[1]);
+      MATMILL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const uint32_t share = (first + i * kWarps) * split + rank;
+        output.store_fragment<kShape.flipped()>(totals[0] + 4 * i, share / kSharesPerRow * 8,
+                                                first_column + share % kSharesPerRow * 16);
       }
-      const int fragment = slot * split + rank;
-      output.store_fragment<kShape.flipped()>(total.sums, fragment / kRowWarps * 8,
-                                              first_column + fragment % kRowWarps * 16);
     }
   }
 
@@ -112,10 +136,10 @@ struct SplitSum {
     for (int i = 0; i < kShape.tokens / 8; ++i) {
       const Fragment fragment = fragment_of(sums, row_warp, i);
       if (fragment.token >= tokens) continue;
-      const int share = kDirect ? fragment.token / 8 * kRowWarps + fragment.step : i;
-      const int round = share * reciprocal >> 16;
+      const int share = fragment.token / 8 * kSharesPerRow + (fragment.step & (kSharesPerRow - 1));
+      const int round = split == 1 ? share : share * reciprocal >> 16;
       const int owner = share - round * split;
-      const int slot = kDirect ? round : round * kRowWarps + row_warp;
+      const int slot = round * kFragmentsPerShare + (kFragmentsPerShare > 1 ? fragment.step / kSharesPerRow : 0);
       const Part mine = {{fragment.sums[0], fragment.sums[1], fragment.sums[2], fragment.sums[3]}};
       if (owner == rank) {
         shared_at<Part>(place(slot, part)) = mine;

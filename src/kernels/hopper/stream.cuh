@@ -12,20 +12,22 @@ template <StreamShape kShape>
 class Stream {
  public:
   using Params = StreamParams;
-  static constexpr int kThreads = kShape.threads();
-  static constexpr int kMinBlocks = kShape.blocks_per_sm;
+  static constexpr int kThreads = kShape.most_threads();
+  static constexpr int kMinBlocks = 1;
 
   static MATMILL_DEVICE void run(const Params& params) {
     const Stream block(params);
     block.set_up();
     const int warp = uniform(warp_index());
-    if (params.split > 1 && !block.inbox_in_ring()) cluster_arrive();
+    if (params.split > 1 && !block.inbox_in_ring() && warp < kShape.threads() / kWarpSize) cluster_arrive();
     if (warp < kConsumerWarps) {
       block.multiply(warp);
       return;
     }
     if (warp == kConsumerWarps) {
       if (elect_one()) block.fetch_operands();
+    } else if (warp >= kShape.threads() / kWarpSize) {
+      return wait_for_previous_kernel();
     } else if constexpr (kOperands.scales_slabs()) {
       block.fetch_scales();
     }
@@ -159,6 +161,7 @@ class Stream {
       fetch_weights(stages.slot(), first_block(stage), full);
       fetch_tokens(stages.slot(), first_block(stage), full);
     }
+    if (p_.releases_next) release_next_kernel();
   }
 
   /// Neighbouring lanes take neighbouring blocks of one row, which usually share a sector.
@@ -239,22 +242,32 @@ class Stream {
 
   MATMILL_DEVICE void accumulate_flipped(Sums& sums, int row_warp, int k_group) const {
     const int first_token = row_warp / 4 * kSlabRows;
-    FlippedBlock<kOperands> block;
+    FlippedBlock<kOperands, kShape.finish> block;
     for_each_stage(k_group, [&](int slot) {
       MATMILL_UNROLL
       for (int level = 0; level < kShape.depth; ++level) {
-        const TokenScales scales = block.start_staged(slab(slot, level, 0), first_token);
+        const BlockScales scales = block.start_staged(slab(slot, level, 0), first_token);
         wgmma_wait<0>();
         block.add_to(sums, scales);
       }
     });
-    if (adds_bias(k_group)) add_flipped_bias(sums, p_.epilogue, blockIdx.z, tile_ * 2 * kSlabRows);
+    if (adds_bias(k_group))
+      add_flipped_bias(sums, p_.epilogue, blockIdx.z, paired_columns<kShape.finish>(p_.weights, tile_));
+  }
+
+  MATMILL_DEVICE void store_own(Sums& sums, const OutputTile& output, int row_warp) const {
+    if constexpr (kShape.finish == Finish::gated) apply_flipped_gate(sums, p_.epilogue);
+    MATMILL_UNROLL
+    for (int i = 0; i < kShape.tokens / 8 / kShape.fragments_per_share(); ++i) {
+      const auto fragment = SplitSum<kShape>::fragment_of(sums, row_warp, i);
+      output.store_fragment<kShape.flipped()>(fragment.sums, fragment.token,
+                                              (tile_ * SplitSum<kShape>::kSharesPerRow + fragment.step) * 16);
+    }
   }
 
   MATMILL_DEVICE void multiply(int warp) const {
     const int row_warp = warp % kRowWarps;
     wait_for_previous_kernel();
-    if (p_.releases_next) release_next_kernel();
 
     Sums sums = {};
     if constexpr (kShape.flipped()) {
@@ -264,14 +277,8 @@ class Stream {
     }
 
     const OutputTile output = {p_.epilogue, static_cast<int>(blockIdx.z), first_token_, tokens_};
-    if (kShape.finish == Finish::direct && split_sum().parts() == 1) {
-      MATMILL_UNROLL
-      for (int i = 0; i < kShape.tokens / 8; ++i) {
-        const auto fragment = SplitSum<kShape>::fragment_of(sums, row_warp, i);
-        output.store_fragment<kShape.flipped()>(fragment.sums, fragment.token,
-                                                tile_ * kShape.row_groups * kSlabRows + fragment.step * 16);
-      }
-      return;
+    if constexpr (kShape.finishes_in_registers()) {
+      if (split_sum().parts() == 1) return store_own(sums, output, row_warp);
     }
     if (p_.split > 1) {
       wait_for_inboxes();

@@ -18,7 +18,15 @@ struct StreamShape {
 
   /// Whether tokens are wgmma's rows, so that the warpgroups share the tokens rather than the slabs; see flipped.cuh.
   [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
-    return operands.scales_token_blocks() && finish == Finish::direct && tokens == 2 * kSlabRows && row_groups == 2;
+    return operands.scales_token_blocks() && finish != Finish::rows && tokens == 2 * kSlabRows && row_groups == 2;
+  }
+  /// Whether a warp that holds whole sums needs no others to store them.
+  [[nodiscard]] MATMILL_HD constexpr bool finishes_in_registers() const {
+    return finish == Finish::direct || flipped();
+  }
+  /// How many fragments, of 8 tokens by 16 columns, must end in the same block.
+  [[nodiscard]] MATMILL_HD constexpr int fragments_per_share() const {
+    return finish == Finish::rows ? 4 * row_groups : finish == Finish::gated ? 2 : 1;
   }
   /// How many tokens the tensor cores multiply for a tile of `count`. A shorter shape serves half as many as this.
   [[nodiscard]] MATMILL_HD constexpr int height_for(int count) const {
@@ -30,6 +38,13 @@ struct StreamShape {
   }
   [[nodiscard]] MATMILL_HD constexpr int registers_per_thread() const {
     return 16384 / ceil_div(threads() / 32 * blocks_per_sm, 4) / 32 / 8 * 8;
+  }
+  /// With the idle warps of a block that keeps its twins off its SM; see the launch. It also bounds the registers.
+  [[nodiscard]] MATMILL_HD constexpr int most_threads() const {
+    if (blocks_per_sm == 1) return threads();
+    const int wanted = operands.weight_only() ? tokens / 2 + 76 : (bits_of(operands.x) == 8 ? tokens : tokens / 2) + 48;
+    const int registers = greater(lesser(registers_per_thread(), round_up(wanted, 8)), 64);
+    return 16384 / (32 * registers) * 4 * 32;
   }
   [[nodiscard]] MATMILL_HD constexpr int token_block_bytes() const { return operands.panels() * tokens * kPanelBytes; }
   [[nodiscard]] MATMILL_HD constexpr int token_stage_bytes() const { return depth * token_block_bytes(); }
@@ -59,9 +74,9 @@ struct StreamLayout {
 
 MATMILL_HD constexpr int inbox_bytes(const StreamShape& shape, int split) {
   const int parts = split * shape.k_groups;
-  const int row_warps = 4 * shape.row_groups;
-  if (shape.finish != Finish::direct) return parts * ceil_div(shape.tokens / 8, split) * row_warps * kFragmentBytes;
-  return parts == 1 ? 0 : parts * ceil_div(shape.tokens / 8 * row_warps, split) * kFragmentBytes;
+  if (parts == 1 && shape.finishes_in_registers()) return 0;
+  const int shares = shape.tokens / 8 * 4 * shape.row_groups / shape.fragments_per_share();
+  return parts * ceil_div(shares, split) * shape.fragments_per_share() * kFragmentBytes;
 }
 
 MATMILL_HD constexpr StreamLayout stream_layout(const StreamShape& shape, int stages, int split, bool inbox_in_ring) {

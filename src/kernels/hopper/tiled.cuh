@@ -52,7 +52,7 @@ class Tiled {
       prefetch_map(params.tokens);
       prefetch_map(params.last_tokens);
     }
-    if (kShape.finish == Finish::direct && thread_index() == kWarpSize) prefetch_map(params.out);
+    if (kShape.stores_boxes() && thread_index() == kWarpSize) prefetch_map(params.out);
     publish_barriers();
     sync_block();
     const bool is_paired = params.schedule.cluster() > 1;

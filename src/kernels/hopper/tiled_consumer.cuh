@@ -16,7 +16,7 @@ class TiledConsumer {
       : p_(params), warpgroup_(warpgroup), stages_(Tile::ring(params)) {}
 
   MATMILL_DEVICE void multiply_all() {
-    Tile::for_each(p_, [this](const Tile& tile) {
+    Tile::for_each(p_, [this](const Tile& tile) MATMILL_INLINED {
       switch (tile.piece.boxes) {
         case 1: multiply<kBoxTokens>(tile); break;
         case 2: multiply<2 * kBoxTokens>(tile); break;
@@ -47,22 +47,82 @@ class TiledConsumer {
     const ResultScales<kOperands, kTokens> scales(p_.epilogue, tile.x_batch(), tile.w_batch(), warp_column,
                                                   [&](int token) { return lesser(first_token + token, p_.m - 1); });
     float sums[kTokens / 2];
-    accumulate<kTokens>(sums);
+    accumulate_real<kTokens>(sums, p_.m - first_token);
     scales.apply(p_.epilogue, sums);
     if (p_.epilogue.bias.data) Bias(p_.epilogue, tile.piece.batch, warp_column).apply(sums);
     if constexpr (kShape.finish == Finish::direct) {
       MATMILL_UNROLL
       for (int token = 0; token < kTokens; token += kBoxTokens)
         store(sums + token / 2, {2 * column, first_token + token, tile.piece.batch});
-    } else {
+      return;
+    }
+    const OutputTile output = {p_.epilogue, tile.piece.batch, first_token, lesser(kTokens, p_.m - first_token)};
+    if constexpr (kShape.finish == Finish::gated) {
+      store_gated(sums, output, tile.piece.pair * kSlabRows + warp_index() % 4 * 16);
+    } else if constexpr (kShape.finish == Finish::rows) {
       static_assert(sizeof(StagedRows) <= 2 * kShape.staged_boxes * kBoxBytes);
-      const OutputTile output = {p_.epilogue, tile.piece.batch, first_token, lesser(kTokens, p_.m - first_token)};
-      write_rows<kTokens>(sums, pair_writer<kShape.finish>(output, tile.piece.pair), Tile::at(0));
+      write_rows<kTokens>(sums, pair_writer(output, tile.piece.pair), Tile::at(0));
     }
   }
 
+  /// Warp w has the gate of 16 columns, and warp w + 4 their up. Of each box, the first finishes the first 32 tokens
+  /// and the second the rest. They pass each other the missing sums through two mailboxes in turn, so that one barrier
+  /// also says that the other mailbox has been read.
+  template <int kSums>
+  MATMILL_DEVICE void store_gated(const float (&sums)[kSums], const OutputTile& output, int first_column) {
+    constexpr int kShare = kBoxTokens / 4;
+    constexpr int kMailboxBytes = kShare * kWarpSize * sizeof(float);
+    static_assert(kShape.staged_boxes * kBoxBytes >= 8 * kMailboxBytes);
+    const bool has_gate = warpgroup_ == 0;
+    const auto mailbox = [this](int warp) {
+      return &shared_at<FragmentSums>(Tile::at((staged_ * 8 + warp) * kMailboxBytes)) + lane_index();
+    };
+    MATMILL_ROLLED
+    for (int token = 0; token < output.tokens; token += kBoxTokens, staged_ ^= 1) {
+      float kept[kShare];
+      MATMILL_UNROLL
+      for (int box = 0; box < kSums; box += 2 * kShare) {
+        if (2 * box != token) continue;
+        MATMILL_UNROLL
+        for (int first = 0; first < kShare; first += 4) {
+          FragmentSums sent;
+          MATMILL_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            kept[first + i] = has_gate ? sums[box + first + i] : sums[box + kShare + first + i];
+            sent.sums[i] = has_gate ? sums[box + kShare + first + i] : sums[box + first + i];
+          }
+          mailbox(warp_index() ^ 4)[first / 4 * kWarpSize] = sent;
+        }
+      }
+      sync_threads(4 + warp_index() % 4, 2 * kWarpSize);
+      float gate[kShare];
+      float up[kShare];
+      MATMILL_UNROLL
+      for (int i = 0; i < kShare; ++i) {
+        const FragmentSums received = mailbox(warp_index())[i / 4 * kWarpSize];
+        gate[i] = has_gate ? kept[i] : received.sums[i % 4];
+        up[i] = has_gate ? received.sums[i % 4] : kept[i];
+      }
+      apply_gate<kShare>(p_.epilogue, gate, up);
+      MATMILL_UNROLL
+      for (int i = 0; i < kShare; i += 4)
+        output.store_fragment(gate + i, token + warpgroup_ * 32 + 2 * i, first_column);
+    }
+  }
+
+  /// Runs the main loop whose wgmma is just tall enough for the tile's real tokens. The further sums are zeros.
+  template <int kHeight, int kSums>
+  MATMILL_DEVICE void accumulate_real(float (&result)[kSums], int tokens) {
+    if constexpr (kHeight > kShape.height_for(2 * kSums / kBoxTokens, 1)) {
+      if (tokens <= kHeight - 16) return accumulate_real<kHeight - 16>(result, tokens);
+    }
+    accumulate<kHeight>(result);
+    MATMILL_UNROLL
+    for (int i = kHeight / 2; i < kSums; ++i) result[i] = 0;
+  }
+
   template <int kTokens>
-  MATMILL_DEVICE void accumulate(float (&result)[kTokens / 2]) {
+  MATMILL_DEVICE void accumulate(float* result) {
     // Promoted FP8 sums need their registers twice, so a tall tile is multiplied in two parts.
     constexpr int kParts = kFp8 && kTokens > 128 ? 2 : 1;
     constexpr int kPartTokens = kTokens / kParts;

@@ -51,7 +51,7 @@ struct BlockTile {
     constexpr int kScaleBytesPerBox = scale_stage_bytes(kShape, 1) - kFixedScaleBytes;
     const SharedAddress scales = at(p.layout.scales + slot * (kFixedScaleBytes + p.layout.boxes * kScaleBytesPerBox));
     return {at(p.layout.weights + (2 * slot + warpgroup) * kSlabBytes),
-            at(p.layout.tokens + slot * p.layout.boxes * kBoxBytes + first_token * kPanelBytes), scales,
+            at(p.layout.tokens + slot * p.layout.boxes * kBoxBytes + first_token * kPanelBytes), scales + 4 * warpgroup,
             scales + 4 * first_token};
   }
 };
@@ -92,7 +92,7 @@ class TiledFetch {
   }
 
   /// Thread t serves token t of each box. It reads the scales of four blocks at once, and stores them multiplied by
-  /// the weights' scale, which both slabs share.
+  /// the weights' scale, which both slabs share. Without FP8 tokens, thread t stores that of slab t.
   static MATMILL_DEVICE void fetch_scales(const TiledParams& p) {
     constexpr int kAtOnce = 4;
     const int thread = thread_index() % kScaleThreads;
@@ -101,7 +101,8 @@ class TiledFetch {
     Tile::for_each(p, [&](const Tile& tile) {
       MATMILL_ROLLED
       for (int first = 0; first < p.weights.blocks; first += kAtOnce) {
-        const float weight = *weight_scales(p, tile.piece).at(lesser(first + thread % kAtOnce, p.weights.blocks - 1));
+        const float weight =
+            *weight_scales<kShape.finish>(p, tile.piece).at(lesser(first + thread % kAtOnce, p.weights.blocks - 1));
         Words<kAtOnce> tokens[kMostBoxes];
         if constexpr (kOperands.scales_token_blocks()) {
           MATMILL_UNROLL
@@ -115,7 +116,7 @@ class TiledFetch {
         MATMILL_UNROLL
         for (int i = 0; i < kAtOnce * kPanels; ++i) {
           if (first + i / kPanels >= p.weights.blocks) break;
-          const float scale = shuffle(weight, i / kPanels);
+          const float scale = shuffle(weight, i / kPanels + thread % 2 * kAtOnce);
           const Barrier full = stages.acquire();
           const Slab slab = Tile::slab(p, stages.slot(), 0);
           if constexpr (kOperands.scales_token_blocks()) {
@@ -125,8 +126,8 @@ class TiledFetch {
               shared_at<float>(slab.token_scales + 4 * (box * kBoxTokens + premultiplied_place(thread))) =
                   bits_float(tokens[box].word[i]) * scale;
             }
-          } else if (thread == 0) {
-            shared_at<float>(slab.weight_scale) = scale;
+          } else if (thread < 2) {
+            shared_at<float>(slab.weight_scale + 4 * thread) = scale;
           }
           full.arrive();
           stages.advance();

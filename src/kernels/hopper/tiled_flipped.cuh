@@ -32,12 +32,13 @@ class FlippedConsumer {
  private:
   static constexpr TiledLayout kLayout = tiled_layout(kShape, kMostBoxes);
   static constexpr int kWarpBoxBytes = kWarpTokens * kPanelBytes;
+  static constexpr int kOutBoxes = kShape.finish == Finish::gated ? 1 : 2;
   static_assert(kLayout.stages == kLapBlocks && kShape.staged_boxes == 2);
 
   const TiledParams& p_;
   int warp_;
   Ring stages_;
-  FlippedScales<kShape.operands.scales_slabs()> scales_;
+  FlippedScales<kShape.operands.scales_slabs(), kShape.finish> scales_;
   Piece piece_;
   Piece next_ = {};  ///< without boxes after the last
   int next_number_;
@@ -71,7 +72,7 @@ class FlippedConsumer {
     const uint64_t tokens = panel_descriptor(Tile::at(kLayout.tokens + warp_ / 4 * kBoxBytes));
     const uint64_t weights = panel_descriptor(Tile::at(kLayout.weights));
     FlippedSums sums[kParts] = {};
-    FlippedBlock<kShape.operands> product;
+    FlippedBlock<kShape.operands, kShape.finish> product;
     Piece finished = {};
     bool ends_tile = false;
     bool goes_on = true;
@@ -87,7 +88,7 @@ class FlippedConsumer {
         const int part = i % kParts;
         product.start(moved(tokens, (slot * kMostBoxes + 2 * part) * kBoxBytes), moved(weights, slot * 2 * kBoxBytes));
         if (i == 0) scales_.begin_lap();
-        const TokenScales block_scales = scales_.of_block(slot, part);
+        const BlockScales block_scales = scales_.of_block(slot, part);
         if (i == 0) {
           if (ends_tile) store_and_clear(sums[kParts - 1], finished, kParts - 1);
         } else if (i == 1) {
@@ -113,12 +114,13 @@ class FlippedConsumer {
     store_and_clear(sums[kParts - 1], finished, kParts - 1);
   }
 
-  /// Each warp passes its tokens to the copy engine by itself, in two boxes. Branching around that would make the
-  /// assembler keep the sums twice, so those of no real box are sent past the output's end.
+  /// Each warp passes its tokens to the copy engine by itself, a box for each slab of the output. Branching around that
+  /// would make the assembler keep the sums twice, so those of no real box are sent past the output's end.
   MATMILL_DEVICE void store_and_clear(FlippedSums& sums, const Piece& piece, int part) {
-    const int first_column = 2 * piece.pair * kSlabRows;
+    const SlabColumns columns = paired_columns<kShape.finish>(p_.weights, piece.pair);
     scales_.apply(p_, sums, part);
-    if (p_.epilogue.bias.data) add_flipped_bias(sums, p_.epilogue, piece.batch, first_column);
+    if (p_.epilogue.bias.data) add_flipped_bias(sums, p_.epilogue, piece.batch, columns);
+    if constexpr (kShape.finish == Finish::gated) apply_flipped_gate(sums, p_.epilogue);
     const SharedAddress staging = Tile::at(2 * warp_ * kWarpBoxBytes);
     if (lane_index() == 0) wait_for_stores<0>();
     sync_warp();
@@ -128,8 +130,8 @@ class FlippedConsumer {
     if (lane_index() == 0) {
       const int token = box_of(part) < piece.boxes ? first_token(piece, part) : p_.m;
       MATMILL_UNROLL
-      for (int i = 0; i < 2; ++i)
-        store_box(p_.out, {2 * first_column + i * kPanelBytes, token, piece.batch}, staging + i * kWarpBoxBytes);
+      for (int i = 0; i < kOutBoxes; ++i)
+        store_box(p_.out, {2 * columns.first[i], token, piece.batch}, staging + i * kWarpBoxBytes);
     }
     sync_warp();
     MATMILL_UNROLL
@@ -140,7 +142,7 @@ class FlippedConsumer {
   static MATMILL_DEVICE void stage(const FlippedSums& sums, SharedAddress staging) {
     const int lane = lane_index();
     MATMILL_UNROLL
-    for (int step = 0; step < 8; ++step) {
+    for (int step = 0; step < 4 * kOutBoxes; ++step) {
       store_matrices(
           staging + step / 4 * kWarpBoxBytes + lane % 16 * kPanelBytes + ((step % 4 * 2 + lane / 16) ^ lane % 8) * 16,
           round_two_fragments(kType, sums + 8 * step));

@@ -12,9 +12,17 @@ struct TiledShape {
   int staged_boxes = 2;  ///< per warpgroup, for output that drains while the next tile runs
 
   /// Whether tokens are wgmma's rows; see flipped.cuh.
-  [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
-    return bits_of(operands.x) == 8 && finish == Finish::direct;
+  [[nodiscard]] MATMILL_HD constexpr bool flipped() const { return bits_of(operands.x) == 8 && finish != Finish::rows; }
+  /// How many tokens the tensor cores multiply for a tile of `boxes` that has `count` real ones. Only weight-only
+  /// products with few tiles are bound by those.
+  [[nodiscard]] MATMILL_HD constexpr int height_for(int boxes, int count) const {
+    const int whole = 64 * boxes;
+    return operands.weight_only() && boxes > 1 && finish != Finish::rows
+               ? greater(lesser(round_up(count, 16), whole), whole - 48)
+               : whole;
   }
+  /// Whether the copy engine writes the output.
+  [[nodiscard]] MATMILL_HD constexpr bool stores_boxes() const { return finish == Finish::direct || flipped(); }
   /// Whether block scales pass through the ring. Flipped consumers read their own, which leaves room for a stage more.
   [[nodiscard]] MATMILL_HD constexpr bool stages_scales() const { return operands.scales_slabs() && !flipped(); }
 };
@@ -109,7 +117,7 @@ struct TiledParams {
   WeightSource weights;
   TensorMap tokens;       ///< in boxes of one panel by 64 rows
   TensorMap last_tokens;  ///< in boxes of m % 64 rows; the rest of such a box holds anything, and is never stored
-  TensorMap out;          ///< in boxes of 64 rows, or 16 if flipped; for Finish::direct
+  TensorMap out;          ///< in boxes of 64 rows, or 16 if flipped; see TiledShape::stores_boxes()
   View token_scales;      ///< fp8_group
   Epilogue epilogue;
   TiledLayout layout;

@@ -6,9 +6,12 @@
 
 namespace matmill::kernels {
 
-/// Both slabs of a piece have the same. Rows past the end read as the last, here and below.
+/// Both slabs of a piece have the same, unless it is gated: every other four lanes then take up's. Rows past the end
+/// read as the last, here and below.
+template <Finish kFinish>
 MATMILL_DEVICE ScaleRow weight_scales(const TiledParams& p, const Piece& piece) {
-  return slab_scales(p.weights, piece.batch, 2 * piece.pair);
+  const int slab = kFinish == Finish::gated ? lane_index() / 4 % 2 : 0;
+  return slab_scales(p.weights, piece.batch, paired_row_block<kFinish>(p.weights, piece.pair, slab));
 }
 
 MATMILL_DEVICE ScaleRow token_scales(const TiledParams& p, const Piece& piece, int token) {

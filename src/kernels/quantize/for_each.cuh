@@ -4,12 +4,6 @@
 
 #include "kernels/simt.cuh"
 
-#ifdef __CUDACC__
-#define MATMILL_ROLLED _Pragma("unroll 1")
-#else
-#define MATMILL_ROLLED
-#endif
-
 namespace matmill::kernels {
 
 struct JobSize {

@@ -38,7 +38,8 @@ struct QuantizeParams {
 };
 
 /// Waits for the previous kernel, in place of wait_for_previous_kernel().
-MATMILL_DEVICE void begin_streaming() {
+MATMILL_DEVICE void begin_streaming(
+) {
   // Loads in flight take room in L1. The runtime shrinks L1 for a kernel without static shared memory.
   [[maybe_unused]] MATMILL_SHARED volatile int keeps_l1_large;
   if (thread_index() == 0) keeps_l1_large = 0;
