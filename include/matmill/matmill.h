@@ -187,7 +187,8 @@ typedef struct matmill_problem {
   matmill_swiglu_parameters swiglu;
   matmill_encoding quantize_x; /* the encoding that the call gives a plain x */
   const float* x_amax;         /* its static scale, or null */
-  int64_t reserved[12];
+  int32_t zero_unowned_rows;
+  int32_t reserved[23];
 } matmill_problem;
 
 typedef struct matmill_moe_problem {
@@ -227,10 +228,12 @@ typedef struct matmill_explanation {
 
 matmill_status matmill_workspace_bytes(const matmill_problem* problem, size_t* bytes);
 matmill_status matmill_matmul(const matmill_problem* problem, const matmill_context* context);
+matmill_status matmill_warm(const matmill_problem* problem);
 matmill_status matmill_explain(const matmill_problem* problem, matmill_explanation* result);
 
 matmill_status matmill_moe_workspace_bytes(const matmill_moe_problem* problem, size_t* bytes);
 matmill_status matmill_moe(const matmill_moe_problem* problem, const matmill_context* context);
+matmill_status matmill_moe_warm(const matmill_moe_problem* problem);
 matmill_status matmill_moe_explain(const matmill_moe_problem* problem, matmill_explanation* result);
 
 typedef struct matmill_addresses {
@@ -313,7 +316,8 @@ typedef struct matmill_quantize_options {
   int32_t square_blocks;
   int32_t importance_per_batch;
   const float* importance;
-  int32_t reserved[10];
+  float least_amax; /* 0 reads as 1e-4 */
+  int32_t reserved[9];
 } matmill_quantize_options;
 
 matmill_status matmill_describe_quantized(const matmill_storage* storage, const matmill_tensor* source,
@@ -323,6 +327,9 @@ matmill_status matmill_quantize_workspace_bytes(matmill_device device, const mat
                                                 size_t* bytes);
 matmill_status matmill_quantize(matmill_device device, const matmill_tensor* source, const matmill_tensor* target,
                                 const matmill_quantize_options* options, const matmill_context* context);
+matmill_status matmill_quantize_both_ways(matmill_device device, const matmill_tensor* source,
+                                          const matmill_tensor* target, const matmill_tensor* transposed_target,
+                                          const matmill_quantize_options* options, const matmill_context* context);
 matmill_status matmill_dequantize(matmill_device device, const matmill_tensor* source, const matmill_tensor* target,
                                   const matmill_context* context);
 

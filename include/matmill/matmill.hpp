@@ -19,6 +19,10 @@ MATMILL_API std::size_t workspace_bytes(const MoeProblem& problem);
 MATMILL_API void matmul(const Problem& problem, const Context& context = {});
 MATMILL_API void moe(const MoeProblem& problem, const Context& context = {});
 
+/// Loads, and compiles if need be, the kernels that the call would run with any number of rows up to x's.
+MATMILL_API void warm(const Problem& problem);
+MATMILL_API void warm(const MoeProblem& problem);
+
 /// What a call runs, and why.
 struct Explanation {
   Backend backend = Backend::automatic;

@@ -57,7 +57,7 @@ struct Options {
   std::int32_t max_sms = 0;
 };
 
-/// How rows of x map to the experts stacked in w. Rows of `out` that belong to no expert are left as they are.
+/// How rows of x map to the experts stacked in w.
 enum class Grouping : std::int32_t {
   none,
   offsets,  ///< index[E + 1]: expert e has rows index[e] to index[e + 1]
@@ -72,6 +72,7 @@ enum class Grouping : std::int32_t {
 struct Groups {
   Grouping grouping = Grouping::none;
   const std::int32_t* index = nullptr;
+  bool zero_unowned_rows = false;  ///< of `out`, for new memory; otherwise rows of no expert are left as they are
 };
 
 /// What happens to sum + bias, in float32, before the one rounding to out's type.

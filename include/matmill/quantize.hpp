@@ -34,9 +34,10 @@ enum class Rounding : std::int32_t {
 };
 
 /// fp8-tensor: cast with the scale of earlier steps, then record this step's amax and choose the next scale.
-/// Both arrays lie on the call's device and are updated in stream order. Zeroed memory is a fresh state.
+/// Both arrays lie on the call's device and are updated in stream order. Zeroed memory is a fresh state, whose first
+/// step is measured. A batch that holds Inf or NaN decodes to NaN, and is recorded as 0.
 struct DelayedScaling {
-  float* scale = nullptr;         ///< [batches], the multiplier that encodes; 0 reads as 1. Null: current scaling
+  float* scale = nullptr;         ///< [batches], the multiplier that encodes. Null: current scaling
   float* amax_history = nullptr;  ///< [batches, history_length], newest first
   std::int32_t history_length = 1024;
   std::int32_t margin = 0;   ///< the scale is divided by 2^margin
@@ -57,6 +58,7 @@ struct QuantizeOptions {
   /// of the activations that it meets. [cols] on the call's device, finite and not negative; null counts all alike.
   const float* importance = nullptr;
   bool importance_per_batch = false;  ///< it is [batches, cols]
+  float least_amax = 1e-4F;  ///< fp8-row, -group and -block: a smaller amax counts as this; gradients need less
 };
 
 /// The canonical target for quantizing `source`, with null pointers: describe() with the shape that the options give
@@ -72,6 +74,12 @@ MATMILL_API std::size_t quantize_workspace_bytes(Device device, const Tensor& so
 /// tensor scale.
 MATMILL_API void quantize(Device device, const Tensor& source, const Tensor& target,
                           const QuantizeOptions& options = {}, const Context& context = {});
+
+/// Quantizes `source` into `target` and its transpose into `transposed_target`, with quantize()'s bits and workspace,
+/// in one pass and one step of delayed scaling. Both are fp8-tensor, fp8-group or fp8-block.
+MATMILL_API void quantize_both_ways(Device device, const Tensor& source, const Tensor& target,
+                                    const Tensor& transposed_target, const QuantizeOptions& options = {},
+                                    const Context& context = {});
 
 /// Decodes any tensor in float32 and rounds once to the plain target's type. Needs no workspace, nor do those below.
 MATMILL_API void dequantize(Device device, const Tensor& source, const Tensor& target, const Context& context = {});

@@ -142,6 +142,10 @@ matmill_status matmill_matmul_at(const matmill_problem* problem, const matmill_c
   });
 }
 
+matmill_status matmill_warm(const matmill_problem* problem) {
+  return guarded([&] { warm(required(problem, "problem")); });
+}
+
 matmill_status matmill_explain(const matmill_problem* problem, matmill_explanation* result) {
   return guarded([&] { not_null(result, "result") = explain_in_c(required(problem, "problem")); });
 }
@@ -159,6 +163,10 @@ matmill_status matmill_moe_at(const matmill_moe_problem* problem, const matmill_
     const MoeProblem placed = from_c(not_null(problem, "problem"), not_null(call, "call"));
     moe(placed, from_c(call->context));
   });
+}
+
+matmill_status matmill_moe_warm(const matmill_moe_problem* problem) {
+  return guarded([&] { warm(required(problem, "problem")); });
 }
 
 matmill_status matmill_moe_explain(const matmill_moe_problem* problem, matmill_explanation* result) {
@@ -204,6 +212,15 @@ matmill_status matmill_quantize(matmill_device device, const matmill_tensor* sou
   return guarded([&] {
     quantize({device}, required(source, "source"), required(target, "target"), or_default(options),
              or_default(context));
+  });
+}
+
+matmill_status matmill_quantize_both_ways(matmill_device device, const matmill_tensor* source,
+                                          const matmill_tensor* target, const matmill_tensor* transposed_target,
+                                          const matmill_quantize_options* options, const matmill_context* context) {
+  return guarded([&] {
+    quantize_both_ways({device}, required(source, "source"), required(target, "target"),
+                       required(transposed_target, "transposed_target"), or_default(options), or_default(context));
   });
 }
 

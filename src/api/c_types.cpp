@@ -149,7 +149,7 @@ Problem from_c(const matmill_problem& problem) {
           .w = from_c(problem.w),
           .out = from_c(problem.out),
           .bias = from_c(problem.bias),
-          .groups = {static_cast<Grouping>(problem.grouping), problem.group_index},
+          .groups = {static_cast<Grouping>(problem.grouping), problem.group_index, problem.zero_unowned_rows != 0},
           .options = from_c(problem.options),
           .epilogue = {static_cast<Activation>(problem.activation), problem.accumulate != 0, from_c(problem.swiglu)},
           .quantize_x = {static_cast<Encoding>(problem.quantize_x), problem.x_amax}};
@@ -226,7 +226,8 @@ QuantizeOptions from_c(const matmill_quantize_options& options) {
           .amax = options.amax,
           .delayed = from_c(options.delayed),
           .importance = options.importance,
-          .importance_per_batch = options.importance_per_batch != 0};
+          .importance_per_batch = options.importance_per_batch != 0,
+          .least_amax = options.least_amax == 0 ? QuantizeOptions().least_amax : options.least_amax};
 }
 
 }  // namespace matmill

@@ -1,10 +1,13 @@
 #include "matmill/matmill.hpp"
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
+#include "core/problem.hpp"
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
+#include "quantize/any_device.hpp"
 #include "runtime/gpu.hpp"
 #include "tuning/session.hpp"
 
@@ -24,6 +27,17 @@ Explanation explain_choice(const P& problem) {
   return {choice->candidate->backend(), choice->candidate->config(), choice->reason};
 }
 
+template <class P>
+void warm_fewer_rows(P problem) {
+  std::set<KernelSpec> specs;
+  do {
+    const std::vector<KernelSpec> kernels = pick(problem)->candidate->kernels();
+    specs.insert(kernels.begin(), kernels.end());
+    problem.out.rows = --problem.x.rows;
+  } while (problem.x.rows > 0 && !problem.device.is_cpu());
+  precompile(problem.device, std::vector(specs.begin(), specs.end()));
+}
+
 }  // namespace
 
 std::size_t workspace_bytes(const Problem& problem) { return caller_workspace_bytes(*pick(problem)->candidate); }
@@ -31,10 +45,17 @@ std::size_t workspace_bytes(const MoeProblem& problem) { return caller_workspace
 
 void matmul(const Problem& problem, const Context& context) {
   run(*pick(problem, Purpose::call)->candidate, problem, context);
+  if (!problem.groups.zero_unowned_rows || !is_grouped(problem) || is_empty(problem.out)) return;
+  const DeviceScope scope(problem.device);
+  quantizing::clear_unowned_rows(problem.device, problem.out, group_index(problem), context.stream);
 }
+
 void moe(const MoeProblem& problem, const Context& context) {
   run(*pick(problem, Purpose::call)->candidate, problem, context);
 }
+
+void warm(const Problem& problem) { warm_fewer_rows(problem); }
+void warm(const MoeProblem& problem) { warm_fewer_rows(problem); }
 
 Explanation explain(const Problem& problem) { return explain_choice(problem); }
 Explanation explain(const MoeProblem& problem) { return explain_choice(problem); }

@@ -19,6 +19,7 @@ using quantizing::divisor_for;
 constexpr std::string_view kSource = "the source";
 constexpr std::string_view kTarget = "the target";
 constexpr int kLargestMargin = 24;
+constexpr float kLeastAmaxFloor = 1e-30F;  // whose scale and multiplier are still normal numbers
 
 void validate_rule(Encoding encoding, ScaleRule rule) {
   const uint32_t rules = kSetOf<ScaleRule::automatic> | quantizing::cpu::rule_choice(encoding).offered;
@@ -85,6 +86,8 @@ void validate_options(const Tensor& target, const QuantizeOptions& options) {
   require(is_aligned(options.amax, sizeof(float)) && is_aligned(options.delayed.scale, sizeof(float)) &&
               is_aligned(options.delayed.amax_history, sizeof(float)),
           "amax, delayed.scale and delayed.amax_history hold floats; their addresses need a multiple of 4 bytes");
+  require(options.least_amax >= kLeastAmaxFloor && options.least_amax <= 1, "least_amax is {}; it takes {} to 1",
+          options.least_amax, kLeastAmaxFloor);
   validate_delayed(options);
   validate_search(options);
 }
@@ -117,6 +120,14 @@ void validate_quantize(const Tensor& source, const Tensor& target, const Quantiz
   require(!has_tensor_scale(target.encoding) || target.tensor_divisor == divisor_for(options),
           "the target has tensor divisor {}, but these options need {}; describe_quantized() sets it",
           target.tensor_divisor, divisor_for(options));
+}
+
+void require_apart(const Output& written, const Tensor& source, const QuantizeOptions& options) {
+  written.require_apart(source, kSource);
+  written.require_apart(options.amax, source.batches, "the given amax");
+  written.require_apart(options.delayed.scale, source.batches, "the delayed scale");
+  written.require_apart(options.delayed.amax_history, source.batches * options.delayed.history_length,
+                        "the amax history");
 }
 
 /// False if there is nothing to do.
@@ -206,17 +217,39 @@ void quantize(Device device, const Tensor& source, const Tensor& target, const Q
               const Context& context) {
   validate_quantize(source, target, options);
   if (!has_work(source, target)) return clear_outer_scales(device, target, context.stream);
-  const Output written(target, kTarget);
-  written.require_apart(source, kSource);
-  written.require_apart(options.amax, source.batches, "the given amax");
-  written.require_apart(options.delayed.scale, source.batches, "the delayed scale");
-  written.require_apart(options.delayed.amax_history, source.batches * options.delayed.history_length,
-                        "the amax history");
+  require_apart(Output(target, kTarget), source, options);
   if (device.is_cpu()) validate_importance_on_cpu(target, options);
   const Context aligned = with_aligned_workspace(context, quantizing::quantize_workspace_bytes(device, target, options),
                                                  "quantize_workspace_bytes()");
   const DeviceScope scope(device);
   quantizing::quantize(device, source, target, options, aligned);
+}
+
+void quantize_both_ways(Device device, const Tensor& source, const Tensor& target, const Tensor& transposed_target,
+                        const QuantizeOptions& options, const Context& context) {
+  constexpr std::string_view kTransposed = "the transposed target";
+  require(!options.transpose, "the option transpose is set; this call writes both ways, so swap its targets instead");
+  validate_quantize(source, target, options);
+  validate_target(transposed(source), transposed_target);
+  require(contains(kSetOf<Encoding::fp8_tensor, Encoding::fp8_group, Encoding::fp8_block>, target.encoding),
+          "the target is {}; both ways at once take fp8-tensor, fp8-group or fp8-block, so call quantize twice",
+          name(target.encoding));
+  require(transposed_target.encoding == target.encoding && transposed_target.values.type == target.values.type,
+          "the target is {} ({}) and the transposed one {} ({}); they must agree", name(target.encoding),
+          name(target.values.type), name(transposed_target.encoding), name(transposed_target.values.type));
+  if (!has_work(source, target)) {
+    clear_outer_scales(device, target, context.stream);
+    return clear_outer_scales(device, transposed_target, context.stream);
+  }
+  require_data(transposed_target, kTransposed);
+  const Output second(transposed_target, kTransposed);
+  require_apart(Output(target, kTarget), source, options);
+  require_apart(second, source, options);
+  second.require_apart(target, kTarget);
+  const Context aligned = with_aligned_workspace(context, quantizing::quantize_workspace_bytes(device, target, options),
+                                                 "quantize_workspace_bytes()");
+  const DeviceScope scope(device);
+  quantizing::quantize_both_ways(device, source, target, transposed_target, options, aligned);
 }
 
 void dequantize(Device device, const Tensor& source, const Tensor& target, const Context& context) {

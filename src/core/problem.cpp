@@ -46,7 +46,8 @@ Format paired(Kind x, Kind w, const Options& options) {
     if (takes_weights(format, w.encoding) && !is_weight_only(format)) partners += text("{}, ", name(traits(format).x));
   }
   require(w.encoding != Encoding::fp8_group,
-          "w is fp8-group, which only x can be; quantize weights as fp8-block, fp8-row or fp8-tensor");
+          "x is {} and w is fp8-group, which needs an x in fp8-group too; quantize weights as fp8-block or fp8-row",
+          name(x));
   fail(ErrorCode::invalid_argument, "x is {} and w is {}; that w needs an x in {}f16 or bf16", name(x), name(w),
        partners);
 }
@@ -118,9 +119,6 @@ void validate_quantization(const Problem& problem) {
   require(!quantizes_x(problem) || problem.x.encoding == Encoding::plain,
           "x is {} already; quantize_x takes an x in f32, f16 or bf16", name(problem.x.encoding));
   validate_scaling(encoding, amax, "quantize_x.amax", problem.options);
-  if (is_grouped(problem) && amax == nullptr && (encoding == Encoding::fp8_tensor || encoding == Encoding::nvfp4)) {
-    fail(ErrorCode::unsupported, "a grouped x needs a static amax to be quantized to {}", name(encoding));
-  }
 }
 
 void validate_batches(const Problem& problem) {

@@ -17,20 +17,6 @@ struct FinishStep {
   bool accumulate;
   GroupIndex groups;
 
-  /// Whether the product wrote this row, as far as one of `workers` can tell; any one's yes counts.
-  [[nodiscard]] MATMILL_HD bool has_row(int64_t batch, int64_t row, int worker, int workers) const {
-    const auto holds = [&](int64_t i) {
-      const Segment segment = groups.segment(static_cast<int32_t>(i));
-      return row >= segment.first_row && row - segment.first_row < segment.rows;
-    };
-    if (groups.kind == IndexKind::none) return true;
-    if (groups.kind == IndexKind::masked) return holds(batch);
-    if (groups.kind == IndexKind::aligned) return holds(row / kAlignedRows);
-    bool found = false;
-    for (int64_t i = worker; i < groups.experts && !found; i += workers) found = holds(i);
-    return found;
-  }
-
   /// Finishes the 128 columns from `first_col`, shared between kWorkers, whose amaxes `greatest` combines.
   template <int kWorkers, class Greatest>
   MATMILL_DEVICE void finish_group(int64_t batch, int64_t row, int64_t first_col, int worker, Greatest greatest) const {
@@ -84,7 +70,7 @@ struct FinishSums {
     const int64_t row = number / across % down;
     const int64_t col = int64_t{number % across} * kCols + int64_t{warp_index()} * kFp8GroupCols;
     wait_for_previous_kernel();
-    if (col >= p.out.cols || ballot(p.has_row(batch, row, lane_index(), kWarpSize)) == 0) return;
+    if (col >= p.out.cols || ballot(p.groups.has_row(batch, row, lane_index(), kWarpSize)) == 0) return;
     p.finish_group<kWarpSize>(batch, row, col, lane_index(), [](uint32_t bits) { return warp_max(bits); });
   }
 };

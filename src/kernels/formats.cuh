@@ -204,7 +204,7 @@ constexpr FormatTraits traits(Format format) {
     case Format::bf16: return {"bf16", plain, plain, Precision::half, kSetOf<DType::bf16>};
     case Format::fp8_tensor: return {"fp8-tensor", fp8_tensor, fp8_tensor, Precision::fp8};
     case Format::fp8_row: return {"fp8-row", fp8_row, fp8_row, Precision::fp8};
-    case Format::fp8_block: return {"fp8-block", fp8_group, fp8_block, Precision::fp8};
+    case Format::fp8_block: return {"fp8-block", fp8_group, fp8_block, Precision::fp8, 0, kSetOf<fp8_group>};
     case Format::nvfp4: return {"nvfp4", nvfp4, nvfp4, Precision::block_scaled};
     case Format::mxfp4: return {"mxfp4", mxfp4, mxfp4, Precision::block_scaled};
     case Format::int4: return {"int4", plain, int4, Precision::half, kHalfTypes};

@@ -19,10 +19,13 @@ struct Fp8Scaling {
 };
 
 /// `amax_bits` is the greatest magnitude_bits() of the values that share the scale.
-MATMILL_HD float floored_amax(uint32_t amax_bits) { return bits_float(greater(amax_bits, float_bits(kLeastFp8Amax))); }
+MATMILL_HD float floored_amax(uint32_t amax_bits, float least) {
+  return bits_float(greater(amax_bits, float_bits(least)));
+}
 
-MATMILL_HD Fp8Scaling default_fp8_scaling(uint32_t amax_bits, DType type = DType::e4m3) {
-  const float scale = exact_div(floored_amax(amax_bits), largest_fp8(type));
+MATMILL_HD Fp8Scaling default_fp8_scaling(uint32_t amax_bits, DType type = DType::e4m3,
+                                          float least_amax = kLeastFp8Amax) {
+  const float scale = exact_div(floored_amax(amax_bits, least_amax), largest_fp8(type));
   return {scale, exact_reciprocal(scale)};
 }
 

@@ -44,6 +44,20 @@ struct GroupIndex {
     return kind == IndexKind::masked ? segment.expert : 0;
   }
 
+  /// Whether an expert has this row, as far as one of `workers` can tell; any one's yes counts.
+  [[nodiscard]] MATMILL_HD bool has_row(int64_t batch, int64_t row, int worker = 0, int workers = 1) const {
+    const auto holds = [&](int64_t i) {
+      const Segment found = segment(static_cast<int32_t>(i));
+      return row >= found.first_row && row - found.first_row < found.rows;
+    };
+    if (kind == IndexKind::none) return true;
+    if (kind == IndexKind::masked) return holds(batch);
+    if (kind == IndexKind::aligned) return holds(row / kAlignedRows);
+    bool found = false;
+    for (int64_t i = worker; i < experts && !found; i += workers) found = holds(i);
+    return found;
+  }
+
  private:
   [[nodiscard]] MATMILL_HD Segment clamped(int32_t expert, int32_t begin, int32_t end) const {
     const int32_t first = lesser(greater(begin, 0), rows);

@@ -59,8 +59,9 @@ void run_job(Device device, const Job& job, void* stream) {
   launch_job(launch, job);
 }
 
+constexpr int kSide = 128;  ///< of a tensor that stands for all in a list of kernels
+
 void add_default_kernels(KernelList& list, const Storage& storage) {
-  constexpr int kSide = 128;
   Tensor quantized = describe(storage, 1, kSide, kSide);
   const Tensor dense = describe({}, 1, kSide, kSide);
   for (const Tensor& plain : {dense, transposed(dense)}) {
@@ -96,10 +97,25 @@ std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const 
 }
 
 void quantize(Device device, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
-              const Context& context) {
-  if (device.is_cpu()) return quantizing::cpu::quantize(source, target, options);
+              const Context& context, const GroupIndex& owners) {
+  if (device.is_cpu()) return quantizing::cpu::quantize(source, target, options, owners);
   GpuLaunch launch = {device, context.stream};
-  QuantizePlan(launch, source, target, options, context.workspace).run();
+  QuantizePlan(launch, source, target, options, context.workspace, owners).run();
+}
+
+void quantize_both_ways(Device device, const Tensor& source, const Tensor& target, const Tensor& transposed_target,
+                        const QuantizeOptions& options, const Context& context) {
+  if (device.is_cpu()) return quantizing::cpu::quantize_both_ways(source, target, transposed_target, options);
+  GpuLaunch launch = {device, context.stream};
+  QuantizePlan(launch, source, target, options, context.workspace).run_both_ways(transposed_target);
+}
+
+void clear_unowned_rows(Device device, const Tensor& out, const GroupIndex& owners, void* stream) {
+  GpuLaunch launch = {device, stream};
+  if (!device.is_cpu()) return plan_clear_unowned_rows(launch, out, owners);
+  quantizing::cpu::for_each_row({out.batches, out.rows, out.cols}, [&](int64_t batch, int64_t row) {
+    if (!owners.has_row(batch, row)) kernels::UnownedRows{out, owners}.clear(batch, row, 0, 0, 1);
+  });
 }
 
 void dequantize(Device device, const Tensor& source, const Tensor& target, Scales scales, void* stream) {
@@ -128,9 +144,10 @@ void unswizzle_scales(Device device, const void* swizzled, const Tensor& target,
   run_job(device, kernels::Swizzle{target, static_cast<uint8_t*>(const_cast<void*>(swizzled)), false}, stream);
 }
 
-std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target, const QuantizeOptions& options) {
+std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target, const QuantizeOptions& options,
+                                         const GroupIndex& owners) {
   KernelList list;
-  if (!is_empty(target)) QuantizePlan(list, source, target, options, nullptr).run();
+  if (!is_empty(target)) QuantizePlan(list, source, target, options, nullptr, owners).run();
   return list.specs;
 }
 
@@ -153,6 +170,12 @@ std::vector<KernelSpec> default_kernels() {
   for (const Encoding encoding : kEncodings) {
     if (encoding != Encoding::plain) add_default_kernels(list, {.encoding = encoding});
   }
+  for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_group, Encoding::fp8_block}) {
+    const Tensor target = describe({.encoding = encoding}, 1, kSide, kSide);
+    QuantizePlan(list, describe({}, 1, kSide, kSide), target, {}, nullptr).run_both_ways(target);
+  }
+  list(kernels::MeasureOwnedAmax<DenseChunk<DType::bf16>>{}, 1, {});
+  list(kernels::ClearUnownedRows{}, 1, {});
   list(kernels::UpdateDelayedScale{}, 1, {});
   list.add_jobs<kernels::CopyView, kernels::ClearView, kernels::Pack, kernels::Unpack, kernels::MoveFp8,
                 kernels::Swizzle>();

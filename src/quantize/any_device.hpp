@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/parts.hpp"
+#include "kernels/groups.cuh"
 #include "matmill/quantize.hpp"
 #include "runtime/kernel.hpp"
 
@@ -20,8 +21,15 @@ Tensor describe_target(const Storage& storage, Extents extents, const QuantizeOp
 /// 0 on the CPU, and for all but nvfp4 and fp8-tensor targets.
 std::size_t quantize_workspace_bytes(Device device, const Tensor& target, const QuantizeOptions& options = {});
 
+/// With `owners`, which go with neither the Hadamard transform nor delayed scaling, only their rows enter an amax.
 void quantize(Device device, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
-              const Context& context);
+              const Context& context, const GroupIndex& owners = {});
+
+void quantize_both_ways(Device device, const Tensor& source, const Tensor& target, const Tensor& transposed_target,
+                        const QuantizeOptions& options, const Context& context);
+
+/// Zeroes the rows of a grouped product's output that belong to no expert.
+void clear_unowned_rows(Device device, const Tensor& out, const GroupIndex& owners, void* stream);
 
 enum class Scales {
   all,
@@ -42,7 +50,7 @@ void unswizzle_scales(Device device, const void* swizzled, const Tensor& target,
 
 /// What each call loads on a GPU. Pointers count only by their alignment.
 std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target,
-                                         const QuantizeOptions& options = {});
+                                         const QuantizeOptions& options = {}, const GroupIndex& owners = {});
 std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& target, Scales scales);
 std::vector<KernelSpec> pack_kernels();
 std::vector<KernelSpec> swizzle_kernels();

@@ -51,11 +51,12 @@ template <class Launch>
 class QuantizePlan {
  public:
   QuantizePlan(Launch& launch, const Tensor& source, const Tensor& target, const QuantizeOptions& options,
-               void* workspace)
+               void* workspace, const GroupIndex& owners = {})
       : launch_(launch),
         params_{
             quantizing::cpu::recipe_for(source, target, options), {}, quantizing::cpu::delayed_state(options.delayed)},
-        workspace_(static_cast<float*>(workspace)) {}
+        workspace_(static_cast<float*>(workspace)),
+        owners_(owners) {}
 
   void run() {
     const View& source = recipe().source;
@@ -66,6 +67,22 @@ class QuantizePlan {
       run_with<DenseChunk<DType::f16>>();
     } else {
       run_with<AnyChunk>();
+    }
+  }
+
+  void run_both_ways(const Tensor& transposed_target) {
+    const View& source = recipe().source;
+    Tensor whole_chunks = transposed_target;
+    whole_chunks.cols = round_up(whole_chunks.cols, kChunk);
+    if (!has_dense_rows(source, target(), kChunk) || !has_dense_rows(target().values, target(), kChunk) ||
+        !has_dense_rows(whole_chunks.values, whole_chunks, kChunk)) {
+      both_ways<AnyChunk>(transposed_target);
+    } else if (source.type == DType::bf16) {
+      both_ways<DenseChunk<DType::bf16>>(transposed_target);
+    } else if (source.type == DType::f16) {
+      both_ways<DenseChunk<DType::f16>>(transposed_target);
+    } else {
+      both_ways<kernels::DenseFloats>(transposed_target);
     }
   }
 
@@ -81,13 +98,7 @@ class QuantizePlan {
 
   template <class Chunk>
   void run_with() {
-    const bool measures =
-        has_batch_scale(target().encoding) && recipe().amax.data == nullptr && params_.delayed.scale == nullptr;
-    if (measures && recipe().hadamard) {
-      sweep<kernels::MeasureAmax<RotatedChunk>>(true);
-    } else if (measures) {
-      sweep<kernels::MeasureAmax<Chunk>>(true);
-    }
+    measure<Chunk>();
     switch (target().encoding) {
       case Encoding::fp8_tensor: return cast<Chunk>();
       case Encoding::fp8_row: return rows<Fp8Codec, Chunk>();
@@ -104,18 +115,53 @@ class QuantizePlan {
   }
 
   template <class K>
-  void sweep(bool writes_amax) {
-    const auto walk =
-        walk_over(target(), ceil_div(target().cols, K::kUnitCols), K::kBandRows, K::kThreads, amax_parts(target()));
-    if (writes_amax) recipe().amax = {workspace_, static_cast<int32_t>(walk.blocks)};
+  kernels::Walk sweep() {
+    return walk_over(target(), ceil_div(target().cols, K::kUnitCols), K::kBandRows, K::kThreads, amax_parts(target()));
+  }
+
+  template <class Chunk>
+  void measure() {
+    if (!has_batch_scale(target().encoding) || recipe().amax.data != nullptr) return;
+    if (recipe().hadamard) return measure_all<kernels::MeasureAmax<RotatedChunk>>();
+    if (owners_.kind == IndexKind::none) return measure_all<kernels::MeasureAmax<Chunk>>();
+    using K = kernels::MeasureOwnedAmax<Chunk>;
+    const auto walk = walk_over(target(), ceil_div(target().cols, K::kUnitCols), 1, K::kWarps, amax_parts(target()));
+    recipe().amax = {workspace_, static_cast<int32_t>(walk.blocks)};
+    launch_(K{}, target().batches * walk.blocks, {recipe(), walk, owners_});
+  }
+
+  template <class K>
+  void measure_all() {
+    const kernels::Walk walk = sweep<K>();
+    recipe().amax = {workspace_, static_cast<int32_t>(walk.blocks)};
     launch<K>(walk);
+  }
+
+  void update_delayed_scale(const View& transposed_scales = {}) {
+    if (params_.delayed.scale == nullptr) return;
+    launch_(kernels::UpdateDelayedScale{}, target().batches,
+            {params_.delayed, recipe().amax, target().values.type, {target().scales, transposed_scales}});
   }
 
   template <class Chunk>
   void cast() {
-    const bool delayed = params_.delayed.scale != nullptr;
-    sweep<kernels::CastToFp8<Chunk>>(delayed);
-    if (delayed) launch_(kernels::UpdateDelayedScale{}, target().batches, params_);
+    using K = kernels::CastToFp8<Chunk>;
+    launch<K>(sweep<K>());
+    update_delayed_scale();
+  }
+
+  template <class Chunk>
+  void both_ways(const Tensor& transposed_target) {
+    const auto cast = [&]<class K>(K kernel) {
+      params_.walk = walk_over(target(), ceil_div(target().cols, K::kSide), K::kSide, 1);
+      launch_(kernel, target().batches * params_.walk.blocks,
+              {params_, quantizing::cpu::transposed_recipe(recipe(), transposed_target)});
+    };
+    if (target().encoding == Encoding::fp8_group) return cast(kernels::CastBothWays<Encoding::fp8_group, Chunk>{});
+    if (target().encoding == Encoding::fp8_block) return cast(kernels::CastBothWays<Encoding::fp8_block, Chunk>{});
+    measure<Chunk>();
+    cast(kernels::CastBothWays<Encoding::fp8_tensor, Chunk>{});
+    update_delayed_scale(transposed_target.scales);
   }
 
   template <class Codec, class Chunk>
@@ -184,6 +230,7 @@ class QuantizePlan {
   Launch& launch_;
   kernels::QuantizeParams params_;
   float* workspace_;
+  GroupIndex owners_;
 };
 
 template <class Reader, class Launch>
@@ -228,6 +275,12 @@ void plan_dequantize(Launch& launch, const Tensor& source, const Tensor& target,
                            : launch_dense_decoding<kernels::Mxfp8Reader<false>>(launch, job);
     case Encoding::plain: return launch_job(launch, job);
   }
+}
+
+template <class Launch>
+void plan_clear_unowned_rows(Launch& launch, const Tensor& out, const GroupIndex& owners) {
+  using K = kernels::ClearUnownedRows;
+  launch(K{}, ceil_div(out.batches * out.rows, K::kWarps), {out, owners});
 }
 
 /// Calls run(job) for each job.

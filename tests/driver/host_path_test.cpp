@@ -212,7 +212,9 @@ TEST_F(FakeDriver, TheSampleForSanitizersLaunchesEveryFamilyOfKernels) {
   for (const KernelSpec& spec : default_kernels(90)) missed.insert(entry_name(spec));
   EXPECT_THAT(missed, Each(testing::StartsWith("matmill_")));
   for (const std::string& name : launched_kernels()) missed.erase(name);
-  EXPECT_THAT(missed, testing::ElementsAre("matmill_UpdateDelayedScale"));  // the conversions' GPU tests have it
+  // The conversions' GPU tests have these.
+  EXPECT_THAT(missed, testing::IsSubsetOf({"matmill_CastBothWays", "matmill_ClearUnownedRows",
+                                           "matmill_MeasureOwnedAmax", "matmill_UpdateDelayedScale"}));
   for (const KernelSpec& spec : measure::measuring_kernels()) {
     EXPECT_THAT(entry_name(spec), testing::StartsWith("measuring_"));
   }
@@ -288,6 +290,24 @@ TEST_F(FakeDriver, QuantizingXKeepsTheChoiceAndSparesCublasLtACopy) {
     }
   }
   EXPECT_EQ(chosen.size(), 2);
+}
+
+TEST_F(FakeDriver, AfterWarmingNoSmallerCallCompiles) {
+  const auto warm_and_run = [] {
+    const DeviceScope scope(kCard);
+    const test::Product product(dense_case(Format::int4, 300, 1024, 1024), kCard);
+    Problem problem = product.workload.problem();
+    Workspace workspace(kCard);
+    fake::take_compiled_sources();
+    warm(problem);
+    EXPECT_GT(fake::take_compiled_sources().size(), 2);
+    for (; problem.x.rows > 0; problem.out.rows = --problem.x.rows) {
+      matmul(problem, workspace.context(workspace_bytes(problem)));
+    }
+    EXPECT_THAT(fake::take_compiled_sources(), IsEmpty());
+    return 0;
+  };
+  expect_in_new_process(warm_and_run, 0, "");
 }
 
 TEST_F(FakeDriver, ReplaysAlternateWithASecondStream) {

@@ -169,7 +169,8 @@ void multiply(Caller& caller, matmill_encoding weights, int64_t m, int64_t n, in
                               problem.activation == MATMILL_ACTIVATION_SWIGLU ? n : 2 * n);
   problem.options = options_of(caller);
   if (caller.below(4) == 3) problem.quantize_x = weights;
-  caller.spoil(problem.grouping, problem.activation, problem.accumulate, problem.quantize_x, problem.reserved[0]);
+  caller.spoil(problem.grouping, problem.activation, problem.accumulate, problem.quantize_x, problem.zero_unowned_rows,
+               problem.reserved[0]);
   const int64_t experts = std::clamp<int64_t>(std::max(problem.w.batches, problem.out.batches), 0, kMostSize);
   if (caller.below(2) == 1) problem.bias = caller.view(MATMILL_F32, experts, 1, problem.w.rows);
   problem.group_index = caller.indices(problem.grouping == MATMILL_GROUPING_ALIGNED
@@ -212,7 +213,7 @@ void quantize(Caller& caller, matmill_encoding encoding, int64_t rows, int64_t c
   matmill_tensor target = caller.tensor(storage, 2, rows, cols);
   matmill_quantize_options options = {};
   caller.spoil(options.scale_rule, options.rounding, options.transpose, options.hadamard, options.square_blocks,
-               options.delayed.history_length, options.delayed.margin, options.reserved[12]);
+               options.delayed.history_length, options.delayed.margin, options.least_amax, options.reserved[0]);
   const int64_t floats = std::clamp<int64_t>(target.batches, 1, kMostSize);
   if (caller.below(8) == 7) options.amax = caller.memory<float>(4 * floats);
   if (const int64_t length = options.delayed.history_length; length > 0 && length <= kMostSize) {

@@ -142,13 +142,19 @@ TEST_P(Golden, Fp8DelayedScaling) {
     options.delayed = {&scale, history.data(), length, margin, name.starts_with("most_recent")};
     const HostTensor source(plain(DType::f32, 1, 1, 1));
     const HostTensor target(describe_quantized({.encoding = Encoding::fp8_tensor}, source));
+    int64_t held_until = 0;  // Transformer Engine keeps its scale while Inf is in the history; we leave Inf out
     for (int64_t step = 0; step < maxima.shape[0]; ++step) {
-      const float before = step == 0 ? 1 : scale;
-      source.set(0, 0, 0, -float_at(maxima, step));
+      const float before = scale;
+      const float amax = float_at(maxima, step);
+      source.set(0, 0, 0, -amax);
       quantize_on(device(), source, target, options);
-      ASSERT_EQ(scale, float_at(file.at("delayed." + name + ".scale"), step)) << name << ", step " << step;
-      ASSERT_EQ(outer_scale(target, 0, 0), 1 / before);
-      ASSERT_EQ(target.bytes()[0], encode_e4m3(source.at(0, 0, 0) * before));
+      if (std::isinf(amax)) held_until = step + length;
+      if (step >= held_until || options.delayed.most_recent) {
+        ASSERT_EQ(scale, float_at(file.at("delayed." + name + ".scale"), step)) << name << ", step " << step;
+      }
+      const float used = step < 2 ? scale : before;  // the series starts with 0, so step 1 is the first to measure
+      ASSERT_EQ(target.bytes()[0], encode_e4m3(-amax * used));
+      ASSERT_TRUE(std::isinf(amax) ? std::isnan(outer_scale(target, 0, 0)) : outer_scale(target, 0, 0) == 1 / used);
     }
   }
 }

@@ -14,13 +14,6 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-struct Emulation {
-  template <class K>
-  void operator()(K /*kernel*/, int64_t blocks, const typename K::Params& params) const {
-    emulate<K>(blocks, params);
-  }
-};
-
 enum class Data { normal, hard, tiny, huge, non_finite };
 
 /// Runs of 32 with their own size: Gaussian, on a grid full of ties, or mostly zeros of both signs.

@@ -28,8 +28,8 @@ Tensor describe_target(const Tensor& source, const InputQuantization& how, Scale
 }  // namespace
 
 QuantizeStep::QuantizeStep(Device device, const Tensor& source, const InputQuantization& how, Arena& arena,
-                           ScaleOrder order)
-    : device_(device), how_(how), source_(source), target_(source) {
+                           ScaleOrder order, const GroupIndex& owners)
+    : device_(device), how_(how), owners_(owners), source_(source), target_(source) {
   if (how.encoding == source.encoding) return;
   target_ = arena.take(describe_target(source, how, order));
   scratch_bytes_ = quantizing::quantize_workspace_bytes(device, target_, options_for(how));
@@ -46,14 +46,15 @@ Tensor QuantizeStep::result() const {
 void QuantizeStep::launch(void* stream) const {
   if (!has_work()) return;
   if (!is_empty(target_)) {
-    quantizing::quantize(device_, source_, target_, options_for(how_), {stream, scratch_, scratch_bytes_});
+    quantizing::quantize(device_, source_, target_, options_for(how_), {stream, scratch_, scratch_bytes_}, owners_);
   } else if (const std::size_t bytes = storage_bytes(target_); bytes > 0) {
     fill_bytes(device_, target_.values.data, 0, bytes, stream);  // a product multiplies its zeros by the outer scales
   }
 }
 
 std::vector<KernelSpec> QuantizeStep::kernels() const {
-  return has_work() ? quantizing::quantize_kernels(source_, target_, options_for(how_)) : std::vector<KernelSpec>{};
+  return has_work() ? quantizing::quantize_kernels(source_, target_, options_for(how_), owners_)
+                    : std::vector<KernelSpec>{};
 }
 
 }  // namespace matmill

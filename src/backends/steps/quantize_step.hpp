@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/arena.hpp"
+#include "kernels/groups.cuh"
 #include "runtime/kernel.hpp"
 
 namespace matmill {
@@ -13,9 +14,9 @@ enum class ScaleOrder { row_major, column_major };
 
 class QuantizeStep {
  public:
-  /// With the encoding that `source` has already, there is nothing to do.
+  /// With the encoding that `source` has already, there is nothing to do. With `owners`, only their rows enter an amax.
   QuantizeStep(Device device, const Tensor& source, const InputQuantization& how, Arena& arena,
-               ScaleOrder order = ScaleOrder::row_major);
+               ScaleOrder order = ScaleOrder::row_major, const GroupIndex& owners = {});
 
   /// What the product multiplies.
   [[nodiscard]] Tensor result() const;
@@ -28,6 +29,7 @@ class QuantizeStep {
 
   Device device_;
   InputQuantization how_;
+  GroupIndex owners_;
   Tensor source_;
   Tensor target_;
   void* scratch_ = nullptr;

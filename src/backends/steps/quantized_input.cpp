@@ -12,7 +12,7 @@ struct Steps {
   /// Batches that share a weight can be multiplied as further rows only if their scales are row-major.
   Steps(const Problem& problem, Arena& arena, ScaleOrder order)
       : quantize(problem.device, problem.x, problem.quantize_x, arena,
-                 problem.x.batches > problem.w.batches ? ScaleOrder::row_major : order),
+                 problem.x.batches > problem.w.batches ? ScaleOrder::row_major : order, group_index(problem)),
         product(problem) {
     product.x = quantize.result();
     product.quantize_x = {};

@@ -24,7 +24,7 @@ Problem bare_product(Problem problem, Arena& arena) {
 
 void finish_on_cpu(const FinishStep& step) {
   quantizing::cpu::for_each_row({step.out.batches, step.out.rows, step.out.cols}, [&](int64_t batch, int64_t row) {
-    if (!step.has_row(batch, row, 0, 1)) return;
+    if (!step.groups.has_row(batch, row, 0, 1)) return;
     for (int64_t col = 0; col < step.out.cols; col += kFp8GroupCols) {
       step.finish_group<1>(batch, row, col, 0, std::identity{});
     }

@@ -28,9 +28,10 @@ struct Fp8Codec {
   /// For a row, a group or a square block.
   static MATMILL_HD Scaling scaling(const Recipe& recipe, Range range) {
     const DType type = recipe.target.values.type;
-    const Scaling usual = default_fp8_scaling(range.above, type);
+    const Scaling usual = default_fp8_scaling(range.above, type, recipe.least_amax);
     if (recipe.rule == Rule::deepgemm_2025) {
-      return {usual.scale, exact_mul(exact_reciprocal(floored_amax(range.above)), largest_fp8(type))};
+      return {usual.scale,
+              exact_mul(exact_reciprocal(floored_amax(range.above, recipe.least_amax)), largest_fp8(type))};
     }
     if (recipe.rule != Rule::ue8m0 || !is_finite(usual.scale)) return usual;
     const float power = decode_e8m0(encode_e8m0(usual.scale));
@@ -44,12 +45,19 @@ struct Fp8Codec {
     return tensor_scaling(lesser(exact_div(largest_fp8(type), bits_float(amax_bits)), kLargestFloat));
   }
 
-  static MATMILL_HD Scaling delayed_scaling(float stored) { return tensor_scaling(stored == 0 ? 1.0F : stored); }
-
-  static MATMILL_HD float next_delayed_scale(DType type, float stored, uint32_t amax_bits, int margin) {
-    if (amax_bits == 0 || amax_bits >= kInfinityBits) return delayed_scaling(stored).multiplier;
+  static MATMILL_HD float next_delayed_scale(DType type, const DelayedState& state, int64_t batch, uint32_t amax_bits) {
+    if (amax_bits == 0 || amax_bits >= kInfinityBits) return state.scale[batch] == 0 ? 1.0F : state.scale[batch];
     const float full_range = exact_mul(exact_reciprocal(bits_float(amax_bits)), largest_fp8(type));
-    return lesser(exact_mul(full_range, power_of_two(-margin)), kLargestFloat);
+    return lesser(exact_mul(full_range, power_of_two(-state.margin)), kLargestFloat);
+  }
+
+  /// For fp8_tensor. amax_bits() is called only if the batch has no scale from earlier steps.
+  template <class Amax>
+  static MATMILL_DEVICE Scaling batch_scaling(DType type, const DelayedState& state, int64_t batch, Amax amax_bits) {
+    if (state.has_scale(batch)) return tensor_scaling(state.scale[batch]);
+    const uint32_t amax = amax_bits();
+    if (state.scale == nullptr) return current_scaling(type, amax);
+    return tensor_scaling(next_delayed_scale(type, state, batch, amax));
   }
 
   static MATMILL_HD void store_scale(const Tensor& target, int64_t batch, int64_t row, int64_t col, Scaling scaling) {

@@ -63,6 +63,7 @@ struct Recipe {
   uint64_t seed;
   AmaxParts amax;
   Importance importance;
+  float least_amax;
 };
 
 /// The state of matmill::DelayedScaling.
@@ -72,6 +73,11 @@ struct DelayedState {
   int32_t history_length;
   int32_t margin;
   bool most_recent;
+
+  /// Whether a batch is cast by a scale from earlier steps. Until one has had an amax, the scale is 0 or 1.
+  [[nodiscard]] MATMILL_HD bool has_scale(int64_t batch) const {
+    return scale != nullptr && scale[batch] != 0 && (scale[batch] != 1 || history[batch * history_length] != 0);
+  }
 };
 
 }  // namespace matmill

@@ -39,7 +39,7 @@ std::string type_departures(const Case& spec) {
   if (spec.activation_type != DType::bf16) words += text(" activations={}", name(spec.activation_type));
   if (is_fp8(x.encoding) && x.fp8_type != DType::e4m3) words += " x=e5m2";
   if (is_fp8(w.encoding) && w.fp8_type != DType::e4m3) words += " w=e5m2";
-  if (spec.format == Format::fp8_a16) words += text(" w={}", name(w.encoding));
+  if (spec.format == Format::fp8_a16 || w.encoding != traits(spec.format).w) words += text(" w={}", name(w.encoding));
   if (is_integer(w.encoding)) words += text(" group={}{}", spec.group_size, spec.asymmetric ? " asymmetric" : "");
   if (traits(w.encoding).packs && !spec.packed) words += " unpacked";
   if (spec.variant.down_group_size) words += text(" down.group={}", *spec.variant.down_group_size);
@@ -110,7 +110,7 @@ Encoding x_quantization(const Case& spec) {
 
 Storage w_storage(const Case& spec) {
   const FormatTraits format = traits(spec.format);
-  return {.encoding = spec.format == Format::fp8_a16 ? spec.fp8_a16_encoding : format.w,
+  return {.encoding = contains(format.other_weights, spec.w_encoding) ? spec.w_encoding : format.w,
           .type = type_from(format.plain_types, spec.activation_type),
           .fp8_type = spec.w_fp8_type,
           .group_size = spec.group_size,

@@ -82,7 +82,7 @@ struct Case {
   bool quantized_out = false;           ///< to fp8-group, whatever out_type says
   DType x_fp8_type = DType::e4m3;
   DType w_fp8_type = DType::e4m3;
-  Encoding fp8_a16_encoding = Encoding::fp8_row;
+  Encoding w_encoding = Encoding::fp8_row;  ///< where the format takes it in place of its own
   std::int32_t group_size = 128;
   bool asymmetric = false;
   bool packed = true;  ///< for weights that have a packed layout

@@ -53,7 +53,7 @@ Cases grouped_formats(bool /*small*/) {
       if (is_weight_only(c.format)) c.activation_type = DType::f16;
       c.asymmetric = true;
       c.group_size = 64;
-      c.fp8_a16_encoding = Encoding::fp8_block;
+      c.w_encoding = Encoding::fp8_block;
     }));
   }
   cases.push_back(grouped(bf16, Grouping::offsets, rows, 37, 51));

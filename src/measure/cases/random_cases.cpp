@@ -70,7 +70,7 @@ void add_random_epilogue(Dice& dice, Case& spec) {
 /// For a call that quantizes its input.
 void draw_static_scales(Dice& dice, Case& spec) {
   const bool scales_whole = has_batch_scale(traits(spec.format).x);
-  const bool needed = scales_whole && (spec.options.batch_invariant || spec.grouping != Grouping::none);
+  const bool needed = scales_whole && spec.options.batch_invariant;
   spec.static_scales = needed || ((scales_whole || spec.format == Format::fp8_row) && dice.one_in(3));
 }
 
@@ -78,7 +78,7 @@ Case random_case(Dice& dice, Format format) {
   Case spec = varied(random_shape(dice, format));
   if (is_weight_only(format) && dice.one_in(3)) spec.activation_type = DType::f16;
   if (dice.one_in(3)) spec.out_type = random_plain_type(dice);
-  spec.fp8_a16_encoding = dice.pick({Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_block});
+  spec.w_encoding = dice.pick({Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_block});
   spec.group_size = dice.pick({32, 64, 128, 0});
   spec.asymmetric = dice.one_in(2);
   spec.packed = !dice.one_in(6);

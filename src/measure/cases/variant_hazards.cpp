@@ -28,7 +28,7 @@ Cases quantized_inputs(bool small) {
     }
     for (Case& spec : own) {
       spec.quantizes_x = true;
-      if (spec.grouping == Grouping::none || !has_batch_scale(traits(format).x)) cases.push_back(varied(spec));
+      cases.push_back(varied(spec));
       spec.static_scales = true;
       if (has_outer_scale(traits(format).x)) cases.push_back(varied(spec));
     }

@@ -89,7 +89,7 @@ void set_types(const Words& words, Case& spec) {
   if (x == DType::f16 || spec.quantizes_x) spec.activation_type = x;
   if (x == DType::e5m2) spec.x_fp8_type = x;
   if (w == DType::e5m2) spec.w_fp8_type = w;
-  if (spec.format == Format::fp8_a16) spec.fp8_a16_encoding = words.named<Encoding>("w.encoding");
+  spec.w_encoding = words.named<Encoding>("w.encoding");
   spec.group_size = words.size_or("group", spec.group_size);
   spec.asymmetric = words.has("asymmetric");
   spec.packed = words.has("w.packed");

@@ -4,11 +4,15 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/groups.cuh"
 #include "matmill/quantize.hpp"
 
 namespace matmill::quantizing::cpu {
 
-void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions& options);
+void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions& options, const GroupIndex& owners);
+
+void quantize_both_ways(const Tensor& source, const Tensor& target, const Tensor& transposed_target,
+                        const QuantizeOptions& options);
 
 void dequantize(const Tensor& source, const Tensor& target, bool outer_scales);
 

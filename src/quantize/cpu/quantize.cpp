@@ -3,6 +3,7 @@
 
 #include "kernels/quantize/block_codecs.cuh"
 #include "kernels/quantize/fp4_blocks.cuh"
+#include "kernels/quantize/quantize_tensor.cuh"
 #include "kernels/quantize/search_int4.cuh"
 #include "quantize/cpu/cpu.hpp"
 #include "quantize/cpu/for_each.hpp"
@@ -14,10 +15,11 @@ namespace {
 kernels::JobSize size_of(const Tensor& tensor) { return {tensor.batches, tensor.rows, tensor.cols}; }
 
 template <class Chunk>
-std::vector<float> measure_amax(const Recipe& recipe) {
+std::vector<float> measure_amax(const Recipe& recipe, const GroupIndex& owners) {
   const Tensor& shape = recipe.target;
   std::vector<uint32_t> of_row(shape.batches * shape.rows);
   for_each_row(size_of(shape), [&](int64_t batch, int64_t row) {
+    if (!owners.has_row(batch, row)) return;
     uint32_t amax = 0;
     for (int64_t col = 0; col < shape.cols; col += Chunk::kWidth) {
       amax = greater(amax, Chunk::load(recipe.source, Cursor::at(recipe, batch, row, col)).amax_bits());
@@ -56,45 +58,42 @@ void quantize_blocks(const Recipe& recipe) {
   });
 }
 
-void update_delayed_scale(const DelayedState& state, DType type, int64_t batch, float newest) {
-  const std::span history(state.history + batch * state.history_length, state.history_length);
-  std::shift_right(history.begin(), history.end(), 1);
-  history[0] = newest;
-  uint32_t amax = 0;
-  for (const float record : state.most_recent ? history.first(1) : history)
-    amax = greater(amax, magnitude_bits(record));
-  state.scale[batch] = Fp8Codec::next_delayed_scale(type, state.scale[batch], amax, state.margin);
+void update_delayed_scales(const kernels::DelayedUpdate& update, int64_t batches) {
+  const DelayedState& state = update.state;
+  for (int64_t batch = 0; batch < batches && state.scale != nullptr; ++batch) {
+    const std::span history(state.history + batch * state.history_length, state.history_length);
+    std::shift_right(history.begin(), history.end(), 1);
+    history[0] = update.amax.data[batch];
+    for (float& record : history) record = bits_float(kernels::DelayedUpdate::as_record(magnitude_bits(record)));
+    const float greatest = state.most_recent ? history[0] : std::ranges::max(history);
+    update.finish(batch, update.amax.bits(batch, 0), float_bits(greatest));
+  }
 }
 
 void cast_to_fp8(const Recipe& recipe, const DelayedState& delayed) {
   const Tensor& target = recipe.target;
   for_each_row(size_of(target), [&](int64_t batch, int64_t row) {
-    const auto scaling = delayed.scale != nullptr
-                             ? Fp8Codec::delayed_scaling(delayed.scale[batch])
-                             : Fp8Codec::current_scaling(target.values.type, recipe.amax.bits(batch, 0));
+    const auto scaling =
+        Fp8Codec::batch_scaling(target.values.type, delayed, batch, [&] { return recipe.amax.bits(batch, 0); });
     if (row == 0) Fp8Codec::store_scale(target, batch, 0, 0, scaling);
     for (int64_t col = 0; col < target.cols; col += kChunk) {
       const Cursor at = Cursor::at(recipe, batch, row, col);
       encode_chunk<Fp8Codec>(target, at, AnyChunk::load(recipe.source, at), scaling);
     }
   });
-  if (delayed.scale == nullptr) return;
-  for (int64_t batch = 0; batch < target.batches; ++batch) {
-    update_delayed_scale(delayed, target.values.type, batch, recipe.amax.data[batch]);
-  }
 }
 
-}  // namespace
+/// Points the recipe at the amaxes that it needs and lacks, and gives their memory.
+std::vector<float> measure(Recipe& recipe, const GroupIndex& owners) {
+  if (!has_batch_scale(recipe.target.encoding) || recipe.amax.data != nullptr) return {};
+  auto measured = recipe.hadamard ? measure_amax<RotatedChunk>(recipe, owners) : measure_amax<AnyChunk>(recipe, owners);
+  recipe.amax.data = measured.data();
+  return measured;
+}
 
-void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions& options) {
-  Recipe recipe = recipe_for(source, target, options);
-  std::vector<float> measured;
-  if (has_batch_scale(target.encoding) && options.amax == nullptr) {
-    measured = recipe.hadamard ? measure_amax<RotatedChunk>(recipe) : measure_amax<AnyChunk>(recipe);
-    recipe.amax.data = measured.data();
-  }
-  switch (target.encoding) {
-    case Encoding::fp8_tensor: cast_to_fp8(recipe, delayed_state(options.delayed)); break;
+void encode(const Recipe& recipe, const DelayedState& delayed) {
+  switch (recipe.target.encoding) {
+    case Encoding::fp8_tensor: cast_to_fp8(recipe, delayed); break;
     case Encoding::int4:
       if (recipe.rule == Rule::search) return for_each(kernels::SearchInt4{recipe});
       return quantize_blocks<Int4Codec>(recipe);
@@ -106,6 +105,27 @@ void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions&
     case Encoding::mxfp8: quantize_blocks<Mxfp8Codec>(recipe); break;
     case Encoding::plain: break;
   }
+}
+
+}  // namespace
+
+void quantize(const Tensor& source, const Tensor& target, const QuantizeOptions& options, const GroupIndex& owners) {
+  Recipe recipe = recipe_for(source, target, options);
+  const DelayedState delayed = delayed_state(options.delayed);
+  const std::vector<float> measured = measure(recipe, owners);
+  encode(recipe, delayed);
+  update_delayed_scales({delayed, recipe.amax, target.values.type, {target.scales}}, target.batches);
+}
+
+void quantize_both_ways(const Tensor& source, const Tensor& target, const Tensor& transposed_target,
+                        const QuantizeOptions& options) {
+  Recipe recipe = recipe_for(source, target, options);
+  const DelayedState delayed = delayed_state(options.delayed);
+  const std::vector<float> measured = measure(recipe, {});
+  encode(recipe, delayed);
+  encode(transposed_recipe(recipe, transposed_target), delayed);
+  update_delayed_scales({delayed, recipe.amax, target.values.type, {target.scales, transposed_target.scales}},
+                        target.batches);
 }
 
 }  // namespace matmill::quantizing::cpu

@@ -1,6 +1,8 @@
 // From the public options to what the quantizers take.
 #pragma once
 
+#include <utility>
+
 #include "kernels/quantize/recipe.cuh"
 #include "matmill/quantize.hpp"
 
@@ -45,7 +47,14 @@ inline Recipe recipe_for(const Tensor& source, const Tensor& target, const Quant
           .square_blocks = options.square_blocks,
           .seed = options.seed,
           .amax = {const_cast<float*>(options.amax), 1},
-          .importance = {options.importance, options.importance_per_batch ? target.cols : 0}};
+          .importance = {options.importance, options.importance_per_batch ? target.cols : 0},
+          .least_amax = options.least_amax};
+}
+
+inline Recipe transposed_recipe(Recipe recipe, const Tensor& transposed_target) {
+  std::swap(recipe.source.row_stride, recipe.source.col_stride);
+  recipe.target = transposed_target;
+  return recipe;
 }
 
 inline DelayedState delayed_state(const DelayedScaling& delayed) {
