@@ -12,9 +12,11 @@ __all__ = [
     "Explanation",
     "QuantizedTensor",
     "ReorderedWeight",
+    "Swiglu",
     "convert",
     "decoded_state_dict",
     "explain",
+    "explain_moe",
     "grouped_linear",
     "linear",
     "load",
@@ -26,6 +28,7 @@ __all__ = [
     "record_problems",
     "tuning",
     "use_tuning",
+    "warm",
     "wrap",
 ]
 
@@ -34,12 +37,15 @@ if TYPE_CHECKING or find_spec("torch") is not None:
     from matmill._checkpoint import load
     from matmill._models.conversion import convert, decoded_state_dict
     from matmill._models.report import Conversion
-    from matmill._native.product import Explanation
-    from matmill._products import explain, grouped_linear, linear, matmul, moe
+    from matmill._moe import moe
+    from matmill._native.options import Swiglu
+    from matmill._native.plans import Explanation
+    from matmill._products import explain, grouped_linear, linear, matmul
     from matmill._quantize import DelayedScaling, pack, quantize, wrap
     from matmill._reordered import ReorderedWeight
     from matmill._tensor import QuantizedTensor
     from matmill._tuning import record_problems, tuning, use_tuning
+    from matmill._watching import explain_moe, warm
 else:
 
     def __getattr__(name: str) -> None:

@@ -46,3 +46,11 @@ def check_devices(device: torch.device, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}; it must be on {device}, like the first argument")
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Sharding frees a parameter's storage and leaves its views their shapes."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed, held = (tensor.storage_offset() + reach + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if tensor.numel() and held < needed:
+        raise ValueError(f"{name} needs {needed} bytes, but its storage was freed or shrunk to {held}; restore it")

@@ -1,5 +1,6 @@
 """Making quantized tensors."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from matmill._arguments import FLOATS, FP8, check_choice, check_dims, check_dtype, check_tensor
-from matmill._native import abi, conversions
-from matmill._native.formats import ENCODING_NAMES, FOUR_BIT
-from matmill._native.layout import TYPE_NAMES, Layout, check_parts, parse_layout
+from matmill._native import abi
+from matmill._native.formats import ENCODING_NAMES, ENCODINGS, FOUR_BIT
+from matmill._native.layout import TYPE_NAMES, Layout, check_parts
 from matmill._native.options import Recipe, int4_layout, target_layout
-from matmill._ops.dispatch import needs_dispatcher
-from matmill._tensor import QuantizedTensor, operand_of
+from matmill._ops import quantize as operators
+from matmill._ops.cast import LOG_SHAPE, write_log
+from matmill._ops.dispatch import records_gradient
+from matmill._tensor import QuantizedTensor, operand_of, packed
 
 _QUANTIZED = ENCODING_NAMES[1:]
 _MATRICES = "[rows, columns] or [experts, rows, columns]"
@@ -21,22 +24,38 @@ _MATRICES = "[rows, columns] or [experts, rows, columns]"
 class DelayedScaling(torch.nn.Module):
     """The state with which quantize() casts a matrix to fp8-tensor in one pass, by the scale of earlier steps.
 
+    The first step is measured. A matrix that holds Inf or NaN decodes to NaN, and leaves no trace in the scale.
+
     Args:
         history: How many steps' largest magnitudes are kept.
         margin: The scale leaves room for values 2**margin times as large.
         most_recent: Go by the last step alone instead of the history's largest.
+        persistent: Whether the state is part of a state_dict.
     """
 
     scale: Tensor
     amax_history: Tensor
+    _log: Tensor  # lets a layer repeat its recent casts
 
-    def __init__(self, history: int = 1024, margin: int = 0, most_recent: bool = False, device: Any = None) -> None:
+    def __init__(
+        self,
+        history: int = 1024,
+        margin: int = 0,
+        most_recent: bool = False,
+        device: Any = None,
+        persistent: bool = True,
+    ) -> None:
         super().__init__()
         if history < 1:
             raise ValueError(f"history is {history}; it must be at least 1")
         self.margin, self.most_recent = margin, most_recent
-        self.register_buffer("scale", torch.ones(1, dtype=torch.float32, device=device))
-        self.register_buffer("amax_history", torch.zeros(history, dtype=torch.float32, device=device))
+        self.register_buffer("scale", torch.ones(1, dtype=torch.float32, device=device), persistent)
+        self.register_buffer("amax_history", torch.zeros(history, dtype=torch.float32, device=device), persistent)
+        self._start_log()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_log()
 
     def reset_parameters(self) -> None:
         self.scale.fill_(1)
@@ -54,31 +73,23 @@ class DelayedScaling(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A checkpoint without this state, such as torch.nn.Linear's, starts it afresh."""
-        state_dict.setdefault(prefix + "scale", torch.ones_like(self.scale))
-        state_dict.setdefault(prefix + "amax_history", torch.zeros_like(self.amax_history))
+        if "scale" not in self._non_persistent_buffers_set:
+            state_dict.setdefault(prefix + "scale", torch.ones_like(self.scale))
+            state_dict.setdefault(prefix + "amax_history", torch.zeros_like(self.amax_history))
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        if self._log.device != self.scale.device:
+            self._start_log()
+
+    def _start_log(self) -> None:
+        self.register_buffer("_log", self.scale.new_zeros(LOG_SHAPE), persistent=False)
+
+    def _follow(self, other: "DelayedScaling") -> None:
+        """Takes another state's latest cast for a step of its own."""
+        write_log(self._log, other._log[0])
+        quantize(other.amax_history[None, :1].clone(), "fp8-tensor", delayed=self)
 
     def _state(self) -> tuple[Tensor, Tensor, int, bool]:
         return self.scale, self.amax_history, self.margin, self.most_recent
-
-
-def quantize_parts_delayed(
-    t: Tensor, layout: str, scale: Tensor, amax_history: Tensor, margin: int, most_recent: bool
-) -> list[Tensor]:
-    direct = not needs_dispatcher(t, scale, amax_history)
-    body = conversions.quantize_delayed if direct else torch.ops.matmill.quantize_delayed
-    return list(body(t, layout, scale, amax_history, margin, most_recent))
-
-
-def quantize_parts(
-    t: Tensor,
-    layout: str,
-    recipe: Recipe = Recipe(),  # noqa: B008
-    seed: int = 0,
-    amax: Tensor | None = None,
-) -> list[Tensor]:
-    body = torch.ops.matmill.quantize if needs_dispatcher(t, amax) else conversions.quantize
-    return body(t, layout, recipe.text(), seed, amax)
 
 
 def quantize(
@@ -109,7 +120,7 @@ def quantize(
         rounding: For nvfp4 and mxfp4: nearest or stochastic; for nvfp4, also stochastic_unbiased.
         seed: Of stochastic rounding. The same seed gives the same bits, so change it at each step of training.
         transpose: Quantize `t.mT`.
-        hadamard: For nvfp4 and mxfp4: first rotate each run of 16 values. It cancels if both operands use it.
+        hadamard: For nvfp4 and mxfp4: first rotate each run of 16 values. Products and dequantize() allow for it.
         square_blocks: For nvfp4 and mxfp4: 16x16 (32x32) values share a scale.
         amax: For nvfp4 and fp8-tensor: a float32 for each matrix, used instead of its largest magnitude.
         delayed: For fp8-tensor: cast with this state's scale, and update the state.
@@ -127,12 +138,12 @@ def quantize(
     if amax is not None:
         check_tensor("amax", amax, (torch.float32,))
     if delayed is None:
-        parts = quantize_parts(source, layout.text(), recipe, seed, None if amax is None else amax.detach())
+        parts = operators.quantize(source, layout.text(), recipe.text(), seed, None if amax is None else amax.detach())
     elif format != "fp8-tensor" or amax is not None or recipe.text() != Recipe().text():
         raise ValueError("delayed applies only to fp8-tensor, without amax, a scale_rule or other rounding")
     else:
-        parts = quantize_parts_delayed(source, layout.text(), *delayed._state())
-    return QuantizedTensor(parts, source.shape, layout.text(), t.dtype)
+        parts = list(operators.quantize_delayed(source, layout.text(), *delayed._state()))
+    return QuantizedTensor(parts, source.shape, layout.text(), t.dtype, drops_gradient=records_gradient(t))
 
 
 def wrap(
@@ -145,6 +156,7 @@ def wrap(
     tensor_scale: Tensor | None = None,
     tensor_divisor: float = 1.0,
     columns: int | None = None,
+    hadamard: bool = False,
     dtype: torch.dtype = torch.bfloat16,
 ) -> QuantizedTensor:
     """Makes a quantized tensor of existing codes and scales, at their own strides and without a copy.
@@ -156,8 +168,10 @@ def wrap(
         format: As for quantize().
         zero_points: For asymmetric int4: uint8, shaped like the scales.
         group_size: For int4.
-        tensor_scale: For nvfp4: a float32 for each matrix. Values are multiplied by tensor_scale / tensor_divisor.
+        tensor_scale: For nvfp4: a float32 for each matrix, or for each row. Values are multiplied by
+            tensor_scale / tensor_divisor.
         columns: For 4-bit rows of odd length.
+        hadamard: For nvfp4 and mxfp4: the codes come from quantize(hadamard=True).
         dtype: What dequantize() gives by default.
     """
     check_choice("format", format, _QUANTIZED)
@@ -173,12 +187,15 @@ def wrap(
         check_dtype("scales", scales.dtype, FLOATS[1:])
         layout = int4_layout(scales.dtype, group_size, zero_points is not None)
     elif format in FOUR_BIT:
-        layout = Layout(format, divisor=str(float(tensor_divisor)))
+        per_row = isinstance(tensor_scale, Tensor) and tensor_scale.numel() != math.prod(codes.shape[:-2])
+        layout = Layout(format, divisor=str(float(tensor_divisor)), rotated=bool(hadamard), scale_per_row=per_row)
     else:
         layout = Layout(format, TYPE_NAMES[codes.dtype])
 
     if columns is None:
         columns = codes.shape[-1] * (2 if format in FOUR_BIT else 1)
+    if hadamard and (not layout.rotated or columns % 16):
+        raise ValueError(f"hadamard needs nvfp4 or mxfp4 with a multiple of 16 columns, not {format} with {columns}")
     shape = [*codes.shape[:-1], columns]
     expected = layout.parts(shape)
     given = [part for part in (codes, scales, zero_points, tensor_scale) if part is not None]
@@ -216,7 +233,6 @@ def pack(w: Tensor, *, out: Tensor | None = None) -> Tensor:
     if w.packed:
         return w
     stored = operand_of("w", w)
-    if w.format not in FOUR_BIT:
+    if not ENCODINGS[w.format].packs:
         return QuantizedTensor([part.contiguous() for part in stored.parts], w.shape, stored.layout, w.dtype)
-    layout = parse_layout(stored.layout)._replace(packed=True)
-    return QuantizedTensor(torch.ops.matmill.pack(*stored), w.shape, layout.text(), w.dtype)
+    return packed(w)

@@ -19,6 +19,7 @@ class ReorderedWeight:
 
     Attributes:
         weight: Its column j is the layer's input `column_order[j]`.
+        column_order: int32 [k]; for a stack of experts, which moe() takes, [experts, k].
     """
 
     weight: QuantizedTensor
@@ -37,7 +38,8 @@ class ReorderedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """With the columns in the layer's own order."""
-        return dequantize(self.weight, dtype)[..., self.column_order.argsort()]
+        places = self.column_order.argsort().unsqueeze(-2).expand(self.shape)
+        return dequantize(self.weight, dtype).gather(-1, places)
 
     def pack(self) -> "ReorderedWeight":
         return ReorderedWeight(cast(QuantizedTensor, pack(self.weight)), self.column_order)

@@ -1,18 +1,21 @@
 """The quantized tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from matmill._arguments import FLOATS, check_dtype
-from matmill._native import conversions
-from matmill._native.layout import PART_NAMES, Operand, parse_layout, plain
-from matmill._ops.dispatch import needs_dispatcher
+from matmill._arguments import FLOATS, FP8, check_dtype
+from matmill._native.layout import PART_NAMES, Operand, cached_layout, parse_layout, plain
+from matmill._native.plans import key_of
+from matmill._ops import quantize as operators
+from matmill._rotation import unrotate
 
-_FILE_VERSION = 1
-_STATE = (*PART_NAMES, "format", "packed", "_layout", "_transposed", "_signature")
+_FILE_VERSION = 2
+_STATE = (*PART_NAMES, "format", "packed", "rotated", "_layout", "_part_names", "_transposed", "_signature")
+_SAMPLES = 64
 aten = torch.ops.aten
 
 
@@ -26,17 +29,22 @@ class QuantizedTensor(Tensor):
         format: "fp8-block", "nvfp4" and so on.
         codes: FP8 values, or bytes with two 4-bit codes each. Those of a packed weight are opaque.
         scales, zero_points, tensor_scale: None where the format has none, or `codes` holds them.
+        rotated: Whether the codes are those of the values after the Hadamard transform. Products and dequantize()
+            allow for it.
     """
 
     format: str
     packed: bool
+    rotated: bool
     codes: Tensor
     scales: Tensor | None
     zero_points: Tensor | None
     tensor_scale: Tensor | None
     _layout: str
+    _part_names: list[str]
+    _drops_gradient: bool  # it was quantized from a tensor that requires one
     _transposed: bool  # the parts describe the transpose of this tensor
-    _signature: tuple[Any, ...] | None  # for eager calls: a key, and the parts that it was made from
+    _signature: tuple[Any, ...] | None  # what _signature_and_parts() gave, and then the attributes behind it
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,14 +57,17 @@ class QuantizedTensor(Tensor):
         dtype: torch.dtype,
         transposed: bool = False,
         strides: Sequence[int] | None = None,
+        drops_gradient: bool = False,
     ) -> "QuantizedTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=parts[0].device)
-        parsed = parse_layout(layout)
-        found = dict(zip(parsed.part_names(), parts, strict=True))
+        parsed = cached_layout(layout)
+        self._part_names = parsed.part_names()
+        found = dict(zip(self._part_names, parts, strict=True))
         for name in PART_NAMES:
             setattr(self, name, found.get(name))
-        self.format, self.packed = parsed.format, parsed.packed
+        self.format, self.packed, self.rotated = parsed.format, parsed.packed, parsed.rotated
         self._layout, self._transposed, self._signature = layout, transposed, None
+        self._drops_gradient = drops_gradient
         return self
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -72,7 +83,7 @@ class QuantizedTensor(Tensor):
             return self
         stored = _stored(self)
         layout = parse_layout(stored.layout)._replace(packed=False).text()
-        return QuantizedTensor(torch.ops.matmill.unpack(*stored), self.shape, layout, self.dtype, self._transposed)
+        return QuantizedTensor(operators.unpack(*stored), self.shape, layout, self.dtype, self._transposed)
 
     @property
     def data(self) -> Tensor:
@@ -101,17 +112,39 @@ class QuantizedTensor(Tensor):
         return self.codes.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        notes = ", packed" * self.packed + ", transposed" * self._transposed
+        notes = ", packed" * self.packed + ", rotated" * self.rotated + ", transposed" * self._transposed
         return f"QuantizedTensor({self.format}{notes}, shape={list(self.shape)}, device={self.device})"
+
+    def __copy__(self) -> Tensor:
+        alias = _map(self, lambda part: part)
+        return torch.nn.Parameter(alias, self.requires_grad) if isinstance(self, torch.nn.Parameter) else alias
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Files hold the canonical layout, which unlike the packed one is the same in every version."""
         canonical = self.unpack()
-        state = (_parts(canonical), list(self.shape), canonical._layout, self.dtype, self._transposed)
-        return _restore, (_FILE_VERSION, *state, isinstance(self, torch.nn.Parameter))
+        parts = [part.view(torch.uint8) if part.dtype in FP8 else part for part in _parts(canonical)]  # for pickle
+        state = (parts, list(self.shape), canonical._layout, self.dtype, self._transposed)
+        samples = _samples(canonical) if self.packed else None
+        return _restore, (_FILE_VERSION, *state, isinstance(self, torch.nn.Parameter), samples)
+
+    def _signature_and_parts(self) -> tuple[str, list[Tensor]]:
+        """The signature is equal for tensors that differ only in their addresses. A string keeps its hash."""
+        known = self._signature
+        if not (
+            known
+            and known[1] is self.codes
+            and known[2] is self.scales
+            and known[3] is self.zero_points
+            and known[4] is self.tensor_scale
+        ):
+            parts = _parts(self)
+            signature = repr((self.shape, self._transposed, self._drops_gradient, key_of(self._layout, parts)))
+            known = ((signature, parts), self.codes, self.scales, self.zero_points, self.tensor_scale)
+            self._signature = known
+        return known[0]
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        return parse_layout(self._layout).part_names(), (self._layout, self.dtype, self._transposed)
+        return self._part_names, (self._layout, self.dtype, self._transposed)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -138,13 +171,31 @@ def operand_of(name: str, tensor: Tensor) -> Operand:
     return _stored(tensor)
 
 
+def is_rotated(tensor: Tensor) -> bool:
+    return isinstance(tensor, QuantizedTensor) and tensor.rotated
+
+
+def refuse_gradient(name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, QuantizedTensor) and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} is {tensor.format} and requires a gradient, which a quantized tensor cannot get; freeze it with "
+            "requires_grad_(False), or train what dequantize() gives under torch.no_grad()"
+        )
+
+
 def dequantize(q: QuantizedTensor, dtype: torch.dtype | None) -> Tensor:
     dtype = q.dtype if dtype is None else dtype
     check_dtype("dtype", dtype, FLOATS)
-    stored = _stored(q)
-    body = torch.ops.matmill.dequantize if needs_dispatcher(*stored.parts) else conversions.dequantize
-    values: Tensor = body(*stored, dtype)
+    refuse_gradient("the tensor", q)
+    values: Tensor = operators.dequantize(*_stored(q), torch.float32 if q.rotated else dtype)
+    if q.rotated:
+        values = unrotate(values).to(dtype)
     return values.mT if q._transposed else values
+
+
+def packed(q: QuantizedTensor) -> QuantizedTensor:
+    layout = parse_layout(q._layout)._replace(packed=True).text()
+    return QuantizedTensor(operators.pack(*_stored(q)), q.shape, layout, q.dtype, q._transposed)
 
 
 def _parts(q: QuantizedTensor) -> list[Tensor]:
@@ -159,11 +210,23 @@ def _stored(q: QuantizedTensor) -> Operand:
     return Operand(_parts(q), _swap_last(q.shape) if q._transposed else list(q.shape), q._layout)
 
 
+def _samples(q: QuantizedTensor) -> list[list[int]]:
+    """Some bytes of each part."""
+    flat = [] if q.is_meta else [part.flatten().view(torch.uint8) for part in _parts(q)]
+    return [part[:: len(part) // _SAMPLES + 1].tolist() for part in flat]
+
+
 def _restore(version: int, *state: Any) -> Tensor:
-    if version != _FILE_VERSION:
+    if version == 1:
+        state = (*state[:2], state[2] + ",False,False", *state[3:], None)
+    elif version != _FILE_VERSION:
         raise ValueError(f"this quantized tensor was saved in format {version}; upgrade matmill to load it")
-    *arguments, is_parameter = state
-    q = QuantizedTensor(*arguments)
+    parts, shape, layout, dtype, transposed, is_parameter, samples = state
+    typed = [part.view(kind.dtype) for part, kind in zip(parts, parse_layout(layout).parts(shape), strict=True)]
+    q = QuantizedTensor(typed, shape, layout, dtype, transposed)
+    # torch.load() fills the tensors of a file in PyTorch's oldest format only at its end, too late to pack them.
+    if samples is not None and (q.is_meta or _samples(q) == samples):
+        q = packed(q)
     return torch.nn.Parameter(q, requires_grad=False) if is_parameter else q
 
 
@@ -176,15 +239,23 @@ def _map(q: QuantizedTensor, change: Callable[[Tensor], Tensor], dtype: torch.dt
     return QuantizedTensor([change(part) for part in _parts(q)], q.shape, q._layout, dtype, q._transposed, q.stride())
 
 
+@contextmanager
+def _viewing(q: QuantizedTensor) -> Iterator[None]:
+    """Views of the parts are of their base's kind, whatever the mode, and autograd sees writes through them."""
+    views = torch._C.DispatchKey.ADInplaceOrView
+    with torch.inference_mode(q.is_inference()), torch._C._SetExcludeDispatchKeyGuard(views, False):
+        yield
+
+
 def _alias(q: QuantizedTensor) -> QuantizedTensor:
-    with torch.inference_mode(q.is_inference()):  # a view is of its base's kind, whatever the mode
+    with _viewing(q):
         return _map(q, Tensor.detach)
 
 
 def _transpose(q: QuantizedTensor, first: int = 0, second: int = 1) -> Any:
     if {first % q.dim(), second % q.dim()} != {q.dim() - 2, q.dim() - 1}:
         return NotImplemented
-    with torch.inference_mode(q.is_inference()):
+    with _viewing(q):
         parts = [part.detach() for part in _parts(q)]
         by_strides = q.format == "fp8-tensor"
         if by_strides:
@@ -216,10 +287,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         raise ValueError(f"cannot copy {source} into {target}: {kinds[0][2]} must equal {kinds[1][2]}, as must shapes")
     if target.packed and not source.packed:
         moved = source if source.device == target.device else _to_copy(source, device=target.device)
-        conversions.convert("matmill_pack", _stored(moved), _stored(target))
-        return target
-    for to, values in zip(_parts(target), _parts(source if target.packed else source.unpack()), strict=True):
-        to.copy_(values, non_blocking)
+        operators.pack_out(*_stored(moved), _parts(target))
+    else:
+        for to, values in zip(_parts(target), _parts(source if target.packed else source.unpack()), strict=True):
+            to.copy_(values, non_blocking)
+    torch.autograd.graph.increment_version(_parts(target))  # autograd saves the parts, and does not see in here
     return target
 
 

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from _matmill_command import command_path
-from matmill._files import check_writable, write_atomically
+from matmill._files import check_output, write_output
 
 _SUBCOMMANDS = ("bench", "check", "tune", "info")
 _INPUT_FLAGS = ("--model", "--routing", "--tuning")
 _OUTPUT_FLAGS = ("--json", "--csv", "--html", "-o", "--output")
 _NVIDIA_WHEELS = ("nvidia-cublas>=13,<14", "nvidia-cuda-nvrtc>=13,<14")
+_PYTHON = "{}.{}".format(*sys.version_info)
 _GRACE_SECONDS = 120  # for a command that was interrupted to write its files
 
 
@@ -34,12 +35,11 @@ def plan(command: list[str]) -> Job:
     is_tuning = words[0] == "tune"
     if is_tuning and not {"-o", "--output"} & set(words):
         words += ["-o", os.environ.get("MATMILL_TUNING") or "matmill-tuning.jsonl"]
-    job = Job(words[:1], {}, {})
+    job, sources = Job(words[:1], {}, {}), []
     for index, (flag, word) in enumerate(pairwise(words)):
         path = Path(word) / "config.json" if flag == "--model" and os.path.isdir(word) else Path(word)
         name = f"{index}/{path.name}"
         if flag in _OUTPUT_FLAGS:
-            check_writable(path)
             job.outputs[name] = path
             is_input = is_tuning and path.is_file()  # the tuner adds to its file
         elif flag in _INPUT_FLAGS:
@@ -48,7 +48,10 @@ def plan(command: list[str]) -> Job:
             is_input = is_tuning and bool(path.suffix) and os.path.isfile(word)
         if is_input:
             job.inputs[name] = path.read_bytes()
+            sources += [path] * (name not in job.outputs)
         job.arguments.append(name if is_input or name in job.outputs else word)
+    for path in job.outputs.values():
+        check_output(path, sources)
     return job
 
 
@@ -87,15 +90,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--gpu", required=True, help="Modal's name for it, such as H100, H200 or B200")
     parser.add_argument("--timeout", type=int, default=1800, metavar="SECONDS", help="(default: %(default)s)")
-    parser.add_argument("--image", metavar="TAG", help="a container image to use instead of python:3.N-slim")
+    parser.add_argument("--image", default=f"python:{_PYTHON}-slim", metavar="TAG", help="(default: %(default)s)")
     parser.add_argument("--local", action="store_true", help="run on this machine, without calling the service")
     parser.add_argument("command", nargs="+", help=f"after --: {', '.join(_SUBCOMMANDS)}, and its arguments")
     return parser
 
 
-def _call(modal: Any, options: argparse.Namespace, job: Job) -> tuple[int, dict[str, bytes]]:
-    python = "{}.{}".format(*sys.version_info)  # a function sent by value needs the same version on both sides
-    base = modal.Image.from_registry(options.image or f"python:{python}-slim", add_python=options.image and python)
+def _python_to_add(image: str) -> str | None:
+    """A function sent by value needs the same version on both sides. Modal cannot add one to Python's own images."""
+    name, _, tag = image.rpartition("/")[2].partition(":")
+    if name != "python":
+        return _PYTHON
+    if not f"{tag}.".replace("-", ".").startswith(f"{_PYTHON}."):
+        raise ValueError(f"--image is {image}, but this is Python {_PYTHON}; use a tag that starts with {_PYTHON}")
+    return None
+
+
+def _call(modal: Any, options: argparse.Namespace, python: str | None, job: Job) -> tuple[int, dict[str, bytes]]:
+    base = modal.Image.from_registry(options.image, add_python=python)
     app = modal.App("matmill", image=base.pip_install(*_NVIDIA_WHEELS))
     limit = options.timeout + _GRACE_SECONDS
     function = app.function(name="run", gpu=options.gpu, timeout=limit, serialized=True)(_runner())
@@ -104,6 +116,7 @@ def _call(modal: Any, options: argparse.Namespace, job: Job) -> tuple[int, dict[
         return function.local(*arguments)
     with modal.enable_output(), app.run():
         return function.remote(*arguments)
+    raise KeyboardInterrupt  # which app.run() swallows
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -114,7 +127,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.timeout < 1:
         parser.error(f"--timeout is {options.timeout}; give a number of seconds above zero")
     try:
-        job = plan(options.command)
+        job, python = plan(options.command), _python_to_add(options.image)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     try:
@@ -122,11 +135,13 @@ def main(arguments: list[str] | None = None) -> int:
     except ImportError:
         parser.exit(3, "This needs Modal's client; run `pip install modal`, then `modal setup`\n")
     try:
-        status, files = _call(modal, options, job)
+        status, files = _call(modal, options, python, job)
+    except KeyboardInterrupt:
+        parser.exit(130, "Interrupted; the results are lost. Use --timeout to stop early and keep them\n")
     except modal.exception.Error as error:
         parser.exit(3, f"Modal: {error}\n")
     for name, content in files.items():
-        write_atomically(job.outputs[name], content)
+        write_output(job.outputs[name], content)
         print(f"Brought back {job.outputs[name]}", file=sys.stderr)
     return status if status >= 0 else 128 - status
 

@@ -60,7 +60,7 @@ inline std::vector<measure::Case> variants(Format format, std::int64_t m, std::i
     cases.push_back(with(base, [](Case& c) { c.x_fp8_type = c.w_fp8_type = DType::e5m2; }));
   }
   for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_block}) {
-    if (format == Format::fp8_a16) cases.push_back(with(base, [&](Case& c) { c.fp8_a16_encoding = encoding; }));
+    if (format == Format::fp8_a16) cases.push_back(with(base, [&](Case& c) { c.w_encoding = encoding; }));
   }
   return cases;
 }

@@ -28,7 +28,9 @@ def test_grouped_cases_and_overheads_are_measured(tmp_path):
     status, report = run(tmp_path, "--device", "cpu", "--suite", "moe-4", "--format", "bf16", "--overheads")
     assert status == 0
     assert {row["backend"] for row in report["results"]} == {"matmill.grouped_linear", "torch._grouped_mm"}
-    assert {"host_time_ratio_bf16_m16", "first_call_s", "graph_time_ratio"} < set(report["overheads"])
+    assert {"host_time_ratio_bf16_m16", "host_time_ratio_moe_compiled", "first_call_s", "graph_time_ratio"} < set(
+        report["overheads"]
+    )
 
 
 def test_one_wrong_element_gets_no_time(tmp_path, monkeypatch):

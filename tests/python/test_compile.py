@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._pytree import tree_leaves
 
 import matmill
 from reference import encode, layer_arguments, normal, operator_calls, relative_error
@@ -19,23 +20,34 @@ def test_opcheck_passes_for_every_operator(device):
     def use_each():
         packed = matmill.pack(matmill.quantize(w, "int4"))
         packed.unpack().dequantize()
+        for fp8 in ("block", "delayed"):
+            matmill.nn.Linear(128, 64, device=device, fp8=fp8)(x)
         matmill.linear(x, packed, out=x.new_zeros(4, 64))
-        matmill.linear(*(t.clone().requires_grad_() for t in (x, w, w[:, 0])))
+        matmill.linear(x, w, w[:, 0])
         matmill.linear(x, packed, activation="swiglu", out_format="fp8-group")
         matmill.moe(*layer, out=matmill.moe(*layer))
         matmill.quantize(x, "fp8-tensor", delayed=matmill.DelayedScaling(device=device))
 
     calls = operator_calls(use_each)
+    for name in ("linear", "moe"):  # tracers record these in place of run_linear and run_moe
+        tensors, text = [arguments for op, arguments in calls if op.name() == f"matmill::run_{name}"][-1]
+        leaves = [t.clone().requires_grad_(name == "linear") for t in tensors]
+        calls.append((getattr(torch.ops.matmill, name).default, (leaves, text)))
+    (canonical,) = [arguments for op, arguments in calls if op.name() == "matmill::pack"]
+    calls.append((torch.ops.matmill.pack_out.default, (*canonical, torch.ops.matmill.pack(*canonical))))
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("matmill::")}
     assert {op.name() for op, _ in calls} == defined
     for op, arguments in calls:
-        torch.library.opcheck(op, arguments)
+        if not any(getattr(each, "dtype", None) == torch.float8_e4m3fn for each in tree_leaves(arguments)):
+            torch.library.opcheck(op, arguments)  # which cannot compare FP8 inputs
 
 
 def test_one_graph_serves_every_m(device):
     plain, stack = normal(128, 256, device=device), normal(2, 128, 256, device=device)
     int4, block = matmill.pack(encode(plain, "int4")), encode(plain, "fp8-block")
     _, up, down, _, _ = layer_arguments("fp8-block", device)
+
+    clamped, rotated = matmill.Swiglu(1.702, 0.5, 1), matmill.quantize(plain, "mxfp4", hadamard=True)
 
     def forward(x, int4, offsets, ids, weights, sms):
         out = torch.empty_like(x[:, :128])
@@ -51,6 +63,8 @@ def test_one_graph_serves_every_m(device):
             matmill.matmul(x, stack.mT),
             matmill.grouped_linear(x, stack, offsets),
             matmill.moe(x, up, down, ids, weights, format="fp8-block"),
+            matmill.moe(x, up, down, ids, weights, activation=clamped),
+            matmill.linear(x, rotated, format="mxfp4"),
         )
 
     counter = CompileCounterWithBackend("inductor")
@@ -72,7 +86,7 @@ def test_quantizing_and_packing_compile():
     assert torch.equal(compiled(t).dequantize(), prepare(t).dequantize())
 
 
-@pytest.mark.parametrize("fp8", [None, "current", "delayed"])
+@pytest.mark.parametrize("fp8", [None, "current", "delayed", "block"])
 def test_training_compiles(device, fp8):
     eager = matmill.nn.Linear(64, 32, device=device, dtype=torch.bfloat16, fp8=fp8)
     traced = copy.deepcopy(eager)

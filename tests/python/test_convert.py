@@ -65,7 +65,7 @@ def test_fusing_saves_products_and_changes_no_value():
     fused, apart = (matmill.convert(tiny("qwen2"), "nvfp4", fuse=fuse) for fuse in (True, False))
     assert torch.equal(logits(fused), logits(apart))
     products = [
-        sum(op is torch.ops.matmill.linear.default for op, _ in operator_calls(lambda model=model: logits(model)))
+        sum(op is torch.ops.matmill.run_linear.default for op, _ in operator_calls(lambda model=model: logits(model)))
         for model in (fused, apart)
     ]
     assert products == [2 * 4 + 1, 2 * 7 + 1]

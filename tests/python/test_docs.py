@@ -15,7 +15,7 @@ def run_examples(page):
     assert names["y"].isfinite().all()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md", "docs/tuning.md"])
 def test_the_examples_run(page):
     run_examples(page)
 

@@ -12,6 +12,11 @@ ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu-tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
     "swiglu": lambda sums: functional.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1],
+    "silu": functional.silu,
+    "reglu2": lambda sums: sums[..., :64].relu() ** 2 * sums[..., 64:],
+    matmill.Swiglu(2, 1, 1): lambda sums: (
+        functional.silu(2 * sums[..., :64].clamp(max=1)) / 2 * (sums[..., 64:].clamp(-1, 1) + 1)
+    ),
 }
 
 

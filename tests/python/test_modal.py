@@ -1,12 +1,14 @@
 """Modal's client runs the function on this machine; nothing calls the service."""
 
+import contextlib
 import json
+import sys
 
 import pytest
 
 from matmill.modal import main
 
-pytest.importorskip("modal")
+modal = pytest.importorskip("modal")
 
 QUICK = ["--device", "cpu", "--format", "bf16", "--windows", "5", "--rest-ms", "0", "--quiet"]
 
@@ -56,3 +58,31 @@ def test_mistakes_are_found_before_renting(command, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(*command)
     assert message in capsys.readouterr().err
+
+
+def test_an_output_may_not_be_an_input(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(SystemExit, match="2"):
+        run("bench", "--model", ".", "--json", "config.json")
+    assert "is also an input" in capsys.readouterr().err
+
+
+def test_ctrl_c_says_that_the_results_are_lost(monkeypatch, capsys):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(modal.App, "run", lambda _: contextlib.suppress(KeyboardInterrupt))
+    monkeypatch.setattr(modal.Function, "remote", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        main(["--gpu", "B200", "--", "info"])
+    assert "results are lost" in capsys.readouterr().err
+
+
+def test_python_is_added_only_to_images_without_it(monkeypatch):
+    version, added, real = "{}.{}".format(*sys.version_info), [], modal.Image.from_registry
+    monkeypatch.setattr(modal.Image, "from_registry", lambda tag, add_python: added.append(add_python) or real(tag))
+    for image in (f"python:{version}-bookworm", "ubuntu:24.04"):
+        run("info", flags=["--image", image])
+    assert added == [None, version]
+    with pytest.raises(SystemExit, match="2"):
+        run("info", flags=["--image", "python:3.1"])

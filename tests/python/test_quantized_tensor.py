@@ -1,11 +1,12 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
 
 import matmill
-from reference import ENCODINGS, assert_product, normal, relative_error
+from reference import ENCODINGS, assert_product, exact, normal, relative_error
 
 
 class Holder(torch.nn.Module):
@@ -15,9 +16,9 @@ class Holder(torch.nn.Module):
         self.parameter = torch.nn.Parameter(weight.clone(), requires_grad=False)
 
 
-def saved_and_loaded(value):
+def saved_and_loaded(value, **options):
     file = io.BytesIO()
-    torch.save(value, file)
+    torch.save(value, file, **options)
     file.seek(0)
     return torch.load(file, weights_only=True)
 
@@ -112,8 +113,43 @@ def test_options_reach_the_quantizer():
     assert error("mxfp4", rounding="stochastic", seed=1) != error("mxfp4", rounding="stochastic", seed=2)
     assert error("fp8-tensor", amax=torch.tensor(1.0)) > 0.3
     assert same(matmill.quantize(t, "int4", transpose=True), matmill.quantize(t.T, "int4"))
-    rotated = matmill.quantize(t, "nvfp4", hadamard=True)
-    assert relative_error(rotated, t) > 1 > 5 * relative_error(matmill.linear(rotated, rotated), t @ t.T)
+
+
+@pytest.mark.parametrize("encoding", ["nvfp4", "mxfp4"])
+def test_a_rotated_weight_remembers_its_rotation(device, encoding):
+    x, t = normal(8, 128, device=device), normal(64, 128, device=device)
+    q, rotated_x = (matmill.quantize(each, encoding, hadamard=True) for each in (t, x))
+    parts = {"tensor_scale": q.tensor_scale, "tensor_divisor": 1536} if encoding == "nvfp4" else {}
+    wrapped = matmill.wrap(q.codes, q.scales, encoding, hadamard=True, **parts)
+    for w in (q, wrapped, matmill.pack(q), saved_and_loaded(matmill.pack(q)), copy.deepcopy(q), q.mT.mT):
+        assert relative_error(w, t) < 0.13
+        assert relative_error(matmill.linear(x, w), exact(x) @ exact(w).T) < 0.01
+        assert torch.equal(matmill.linear(x, w, format=encoding), matmill.linear(rotated_x, w))
+    assert torch.equal(matmill.linear(rotated_x, t, format=encoding), matmill.linear(rotated_x, q))
+    matmill.linear(x.requires_grad_(), q).sum().backward()
+    assert relative_error(x.grad, exact(q).sum(0).expand(8, -1)) < 0.01
+    straight = matmill.quantize(t, encoding)
+    for refused in (lambda: matmill.linear(straight, q), lambda: straight.copy_(q)):
+        with pytest.raises(ValueError, match=r"hadamard|rotated"):
+            refused()
+
+
+@pytest.mark.parametrize("encoding", ["int4", "nvfp4"])
+def test_a_packed_weight_stays_packed_through_copies(device, encoding):
+    w = torch.nn.Parameter(matmill.pack(matmill.quantize(normal(70, 256, device=device), encoding)), False)
+    for copied in (copy.copy(w), copy.deepcopy(w), pickle.loads(pickle.dumps(w)), saved_and_loaded(w)):
+        assert (copied.packed, isinstance(copied, torch.nn.Parameter), same(copied, w)) == (True, True, True)
+    assert all(each.packed for each in (w.clone(), w.cpu(), w.half(), saved_and_loaded(w.T)))
+    assert not saved_and_loaded(w.unpack()).packed
+    assert same(saved_and_loaded(w, _use_new_zipfile_serialization=False), w)
+
+
+def test_nvfp4_takes_a_tensor_scale_for_each_row(device):
+    q, x = matmill.quantize(normal(64, 128, device=device), "nvfp4"), normal(4, 128, device=device)
+    factors = 2.0 ** torch.arange(64, device=device).remainder(3)
+    w = matmill.wrap(q.codes, q.scales, "nvfp4", tensor_scale=q.tensor_scale * factors, tensor_divisor=1536)
+    assert torch.equal(exact(saved_and_loaded(matmill.pack(w))), exact(q) * factors[:, None])
+    assert_product(matmill.linear(x, matmill.pack(w)), x, w.T)
 
 
 def test_delayed_scaling_uses_the_last_steps_scale(device):
@@ -122,7 +158,7 @@ def test_delayed_scaling_uses_the_last_steps_scale(device):
         matmill.quantize(torch.full((2, 2), amax, device=device), "fp8-tensor", delayed=state).scales.item()
         for amax in (112.0, 7.0, 7.0, 7.0)
     ]
-    assert scales == [1, 1 / 4, 1 / 4, 1 / 64]
+    assert scales == [1 / 4, 1 / 4, 1 / 4, 1 / 64]
 
 
 T, FP8 = normal(4, 32), normal(4, 32).to(torch.float8_e4m3fn)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from matmill._checkpoint import Weight
 from matmill._models.weights import layout_of
-from matmill._products import grouped_linear, linear, moe
+from matmill._moe import moe
+from matmill._products import grouped_linear, linear
 from matmill._quantize import pack
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor

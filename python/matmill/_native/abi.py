@@ -1,8 +1,9 @@
 """The C ABI of include/matmill/matmill.h."""
 
 import ctypes
-import struct
+from collections.abc import Callable
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
 
 from _matmill_command import library_path
 
@@ -83,7 +84,8 @@ class Problem(Structure):
         ("swiglu", SwigluParameters),
         ("quantize_x", c_int32),
         ("x_amax", c_void_p),
-        ("reserved", c_int64 * 12),
+        ("zero_unowned_rows", c_int32),
+        ("reserved", c_int32 * 23),
     )
 
 
@@ -105,6 +107,26 @@ class MoeProblem(Structure):
 
 class Context(Structure):
     _fields_ = (*_fields(c_void_p, "stream workspace"), ("workspace_bytes", c_size_t), ("reserved", c_int64))
+
+
+class Call(Structure):
+    _fields_ = (
+        *_fields(c_void_p * 4, "x w"),
+        *_fields(c_void_p, "out bias group_index"),
+        ("context", Context),
+        *_fields(c_void_p, "out_scales x_amax"),
+        ("reserved", c_int64 * 2),
+    )
+
+
+class MoeCall(Structure):
+    _fields_ = (
+        *_fields(c_void_p * 4, "w_gate_up w_down"),
+        *_fields(c_void_p, "x out topk_ids topk_weights expert_map gate_up_bias down_bias"),
+        *_fields(c_void_p, "activation_amax gate_up_order down_order"),
+        ("context", Context),
+        ("reserved", c_int64 * 4),
+    )
 
 
 class Explanation(Structure):
@@ -131,7 +153,8 @@ class QuantizeOptions(Structure):
         ("delayed", DelayedScaling),
         *_fields(c_int32, "transpose hadamard square_blocks importance_per_batch"),
         ("importance", c_void_p),
-        ("reserved", c_int32 * 10),
+        ("least_amax", c_float),
+        ("reserved", c_int32 * 9),
     )
 
 
@@ -155,9 +178,14 @@ class LoadedWeight(Structure):
     )
 
 
-# A matmill_call, which struct fills several times faster than ctypes: four addresses each for x and w, then out, bias,
-# the group index, the stream, the workspace, its size, and out's scales.
-pack_call = struct.Struct("14Q8xQ24x").pack
+class Entry(NamedTuple):
+    """The functions for one kind of problem."""
+
+    call: type[Structure]
+    launch: Callable[[bytes, bytes], int]  # takes the problem and the call; argtypes would only add time
+    workspace_bytes: str
+    explain: Callable[[Structure, Explanation], int]
+    warm: Callable[[Structure], int]
 
 
 def _load() -> ctypes.CDLL:
@@ -172,10 +200,13 @@ def _load() -> ctypes.CDLL:
         "workspace_bytes": (POINTER(Problem), size),
         "explain": (POINTER(Problem), POINTER(Explanation)),
         "moe_workspace_bytes": (POINTER(MoeProblem), size),
-        "moe": (POINTER(MoeProblem), context),
+        "moe_explain": (POINTER(MoeProblem), POINTER(Explanation)),
+        "warm": (POINTER(Problem),),
+        "moe_warm": (POINTER(MoeProblem),),
         "describe_quantized": (POINTER(Storage), tensor, recipe, tensor),
         "quantize_workspace_bytes": (c_int32, tensor, tensor, recipe, size),
         "quantize": (c_int32, tensor, tensor, recipe, context),
+        "quantize_both_ways": (c_int32, tensor, tensor, tensor, recipe, context),
         "dequantize": conversion,
         "pack": conversion,
         "unpack": conversion,
@@ -190,7 +221,16 @@ def _load() -> ctypes.CDLL:
 
 
 library = _load()
-matmul_at = library.matmill_matmul_at  # takes two bytes objects; argtypes would only add time
+PRODUCT = Entry(
+    Call, library.matmill_matmul_at, "matmill_workspace_bytes", library.matmill_explain, library.matmill_warm
+)
+LAYER = Entry(
+    MoeCall,
+    library.matmill_moe_at,
+    "matmill_moe_workspace_bytes",
+    library.matmill_moe_explain,
+    library.matmill_moe_warm,
+)
 
 _EXCEPTIONS = {1: ValueError, 2: ValueError, 4: MemoryError}
 

@@ -1,55 +1,56 @@
 """The bodies of the quantizing, decoding and packing operators."""
 
+from collections.abc import Callable
+from itertools import product
+
 import torch
 from torch import Tensor
 
-from matmill._arguments import check_devices, check_tensor
+from matmill._arguments import check_devices, check_memory, check_tensor
 from matmill._native import abi
 from matmill._native.device import context, ordinal
-from matmill._native.layout import (
-    PLAIN,
-    VIEW_NAMES,
-    Operand,
-    allocate,
-    c_tensor,
-    cached_layout,
-    plain,
-    remember,
-    signature_of,
-)
-from matmill._native.options import Recipe, parse_recipe, target_layout
+from matmill._native.layout import VIEW_NAMES, Operand, allocate, c_tensor, cached_layout, plain
+from matmill._native.options import parse_recipe
+from matmill._native.plans import allocator_like, key_of, plans, remember
+
+_NewTargets = Callable[[], tuple[list[Tensor], list[Operand]]]
 
 
-class Quantizer:
+class _Quantizer:
     """A checked call that quantizes any tensor with the same shape, strides, type and device as the first."""
 
-    def __init__(self, t: Tensor, layout: str, options: abi.QuantizeOptions) -> None:
+    def __init__(self, t: Tensor, options: abi.QuantizeOptions, parts: list[Tensor], targets: list[Operand]) -> None:
+        self._function = abi.library.matmill_quantize if len(targets) == 1 else abi.library.matmill_quantize_both_ways
         self._source = c_tensor("t", plain(t), t.device)
-        self._device = t.device
-        self._parts = cached_layout(layout).parts(t.shape)
-        self._target = c_tensor("the result", allocate(layout, t.shape, t), t.device)
-        arguments = (ordinal(t.device), self._source, self._target, options)
+        self._targets = [c_tensor("the result", target, t.device) for target in targets]
+        self._views = [VIEW_NAMES[name] for name in cached_layout(targets[0].layout).part_names()]
+        self._allocators = [allocator_like(part) for part in parts]
+        arguments = (ordinal(t.device), self._source, self._targets[0], options)
         self._workspace_bytes = abi.size_from("matmill_quantize_workspace_bytes", *arguments)
 
-    def run(self, address: int, options: abi.QuantizeOptions | None = None) -> list[Tensor]:
-        device = self._device
-        source, target = abi.Tensor.from_buffer_copy(self._source), abi.Tensor.from_buffer_copy(self._target)
-        source.values.data = address
-        parts = [torch.empty(size=part.shape, dtype=part.dtype, device=device) for part in self._parts]
-        for part, memory in zip(self._parts, parts, strict=True):
-            getattr(target, VIEW_NAMES[part.name]).data = memory.data_ptr()
-        scratch = context(device, self._workspace_bytes)
-        abi.check(abi.library.matmill_quantize(ordinal(device), source, target, options, scratch))
+    def run(self, t: Tensor, options: abi.QuantizeOptions) -> list[Tensor]:
+        check_memory("t", t)
+        source, *targets = map(abi.Tensor.from_buffer_copy, (self._source, *self._targets))
+        source.values.data = t.data_ptr()
+        parts = [new_part() for new_part in self._allocators]
+        for (target, view), part in zip(product(targets, self._views), parts, strict=True):
+            getattr(target, view).data = part.data_ptr()
+        scratch = context(t.device, self._workspace_bytes)
+        abi.check(self._function(ordinal(t.device), source, *targets, options, scratch))
         return parts
 
 
-_quantizers: dict[object, Quantizer] = {}
+def run_quantizer(t: Tensor, text: str, options: abi.QuantizeOptions, new_targets: _NewTargets) -> list[Tensor]:
+    """Gives the parts of one target, or of two if the second is for t's transpose.
 
-
-def quantizer_for(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Quantizer:
+    Args:
+        text: Tells this kind of targets from others.
+        new_targets: Gives the parts, and the targets that start at their addresses.
+    """
     recipe = options.scale_rule, options.rounding, options.hadamard, options.square_blocks
-    key = (signature_of(t), layout, recipe, bool(options.amax), bool(options.delayed.scale))
-    return _quantizers.get(key) or remember(_quantizers, key, Quantizer(t, layout, options))
+    key = (key_of(text, [t]), recipe, bool(options.amax), bool(options.delayed.scale))
+    quantizer: _Quantizer = plans.get(key) or remember(key, _Quantizer(t, options, *new_targets()))
+    return quantizer.run(t, options)
 
 
 def quantize(t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None) -> list[Tensor]:
@@ -59,27 +60,26 @@ def quantize(t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None
         _check_per_matrix("amax", amax, t)
         amax = amax.contiguous()
         options.amax = amax.data_ptr()
-    return _quantize(t, layout, options).parts
+    return _quantize(t, layout, options)
 
 
-def quantize_delayed(
-    t: Tensor, layout: str, scale: Tensor, amax_history: Tensor, margin: int, most_recent: bool
-) -> tuple[Tensor, Tensor]:
+def delayed_options(
+    t: Tensor, scale: Tensor, amax_history: Tensor, margin: int, most_recent: bool
+) -> abi.QuantizeOptions:
     _check_per_matrix("delayed.scale", scale, t)
     _check_per_matrix("delayed.amax_history", amax_history, t, amax_history.shape[-1])
     if not (scale.is_contiguous() and amax_history.is_contiguous()):
         raise ValueError("delayed.scale and delayed.amax_history must be contiguous")
     state = abi.DelayedScaling(scale.data_ptr(), amax_history.data_ptr(), amax_history.shape[-1], margin, most_recent)
-    codes, scales = _quantize(t, layout, abi.QuantizeOptions(delayed=state)).parts
+    return abi.QuantizeOptions(delayed=state)
+
+
+def quantize_delayed(
+    t: Tensor, layout: str, scale: Tensor, amax_history: Tensor, margin: int, most_recent: bool
+) -> tuple[Tensor, Tensor]:
+    codes, scales = _quantize(t, layout, delayed_options(t, scale, amax_history, margin, most_recent))
     torch.autograd.graph.increment_version((scale, amax_history))
     return codes, scales
-
-
-def quantize_if_plain(operand: Operand, format: str) -> Operand:
-    if operand.layout != PLAIN or format == "plain":
-        return operand
-    (t,) = operand.parts
-    return _quantize(t, target_layout(format, t.dtype).text(), Recipe().in_c())
 
 
 def dequantize(parts: list[Tensor], shape: list[int], layout: str, dtype: torch.dtype) -> Tensor:
@@ -99,6 +99,10 @@ def pack(parts: list[Tensor], shape: list[int], layout: str) -> list[Tensor]:
     return convert("matmill_pack", Operand(parts, shape, layout), target)
 
 
+def pack_out(parts: list[Tensor], shape: list[int], layout: str, out: list[Tensor]) -> None:
+    convert("matmill_pack", Operand(parts, shape, layout), Operand(out, shape, toggle_packing(layout)))
+
+
 def unpack(parts: list[Tensor], shape: list[int], layout: str) -> list[Tensor]:
     return convert("matmill_unpack", Operand(parts, shape, layout), allocate(toggle_packing(layout), shape, parts[0]))
 
@@ -113,10 +117,15 @@ def convert(function: str, source: Operand, target: Operand) -> list[Tensor]:
 def _check_per_matrix(name: str, values: Tensor, t: Tensor, each: int = 1) -> None:
     check_tensor(name, values, (torch.float32,))
     check_devices(t.device, **{name: values})
+    check_memory(name, values)
     count = each * (len(t) if t.dim() == 3 else 1)
     if values.numel() != count:
         raise ValueError(f"{name} has {values.numel()} elements; a tensor of shape {list(t.shape)} needs {count}")
 
 
-def _quantize(t: Tensor, layout: str, options: abi.QuantizeOptions) -> Operand:
-    return Operand(quantizer_for(t, layout, options).run(t.data_ptr(), options), list(t.shape), layout)
+def _quantize(t: Tensor, layout: str, options: abi.QuantizeOptions) -> list[Tensor]:
+    def new_targets() -> tuple[list[Tensor], list[Operand]]:
+        target = allocate(layout, t.shape, t)
+        return target.parts, [target]
+
+    return run_quantizer(t, layout, options, new_targets)

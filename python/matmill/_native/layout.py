@@ -1,13 +1,14 @@
 """How a matrix is stored: which tensors hold it, and how the library is told of them."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from matmill._arguments import check_devices, check_shape, check_tensor
+from matmill._arguments import check_devices, check_memory, check_shape, check_tensor
 from matmill._native import abi
 from matmill._native.formats import ENCODINGS, FOUR_BIT
 
@@ -24,8 +25,6 @@ DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 PART_NAMES = ("codes", "scales", "zero_points", "tensor_scale")
 VIEW_NAMES = dict(zip(PART_NAMES, ("values", *PART_NAMES[1:]), strict=True))  # in a matmill_tensor
 
-_MOST_PLANS = 16384
-_T = TypeVar("_T")
 _TYPE_CODES = {name: code for code, name in enumerate(abi.TYPES)}
 
 
@@ -44,9 +43,12 @@ class Layout(NamedTuple):
     asymmetric: bool = False
     divisor: str = "1.0"  # of nvfp4; torch.compile would make a float symbolic
     packed: bool = False
+    rotated: bool = False  # by the Hadamard transform, which the library leaves to its caller
+    scale_per_row: bool = False  # of nvfp4: each row has its own tensor scale
 
     def text(self) -> str:
-        return f"{self.format},{self.type},{self.group_size},{self.asymmetric},{self.divisor},{self.packed}"
+        flags = f"{self.packed},{self.rotated},{self.scale_per_row}"
+        return f"{self.format},{self.type},{self.group_size},{self.asymmetric},{self.divisor},{flags}"
 
     def part_names(self) -> list[str]:
         present = (True, not self.packed, self.asymmetric and not self.packed, ENCODINGS[self.format].tensor_scale)
@@ -68,7 +70,7 @@ class Layout(NamedTuple):
             codes,
             Part("scales", blocks, DTYPES.get(self.view_types()[1], torch.uint8)),
             Part("zero_points", blocks, torch.uint8),
-            Part("tensor_scale", stack, torch.float32),
+            Part("tensor_scale", [*stack, rows, 1] if self.scale_per_row else stack, torch.float32),
         )
         return [part for part in every if part.name in self.part_names()]
 
@@ -81,8 +83,8 @@ PLAIN = Layout("plain").text()
 
 
 def parse_layout(text: str) -> Layout:
-    format, type, group_size, asymmetric, divisor, packed = text.split(",")
-    return Layout(format, type, int(group_size), asymmetric == "True", divisor, packed == "True")
+    format, type, group_size, asymmetric, divisor, *flags = text.split(",")
+    return Layout(format, type, int(group_size), asymmetric == "True", divisor, *[flag == "True" for flag in flags])
 
 
 cached_layout = cache(parse_layout)  # for code that torch.compile does not trace
@@ -95,32 +97,24 @@ class Operand(NamedTuple):
     shape: list[int]
     layout: str
 
-    def by_slot(self) -> list[Tensor | None]:
-        """An entry for each of PART_NAMES."""
-        slots: list[Tensor | None] = [None] * len(PART_NAMES)
-        for slot, part in zip(_slots(self.layout), self.parts, strict=True):
-            slots[slot] = part
-        return slots
-
-    def addresses(self) -> list[int]:
-        """A matmill_addresses."""
-        return [0 if part is None else part.data_ptr() for part in self.by_slot()]
-
-    def signature(self) -> tuple[object, ...]:
-        """Equal for operands that differ only in their addresses."""
-        return (*self.shape, self.layout, *map(signature_of, self.parts))
+    def text(self) -> str:
+        """The layout, and the last sizes if the codes do not show them. A trace keeps those constant."""
+        layout = parse_layout(self.layout)
+        hidden = self.shape if layout.packed else self.shape[-1:] if layout.format in FOUR_BIT else []
+        return " ".join([self.layout, *[f"{operator.index(size)}" for size in hidden]])
 
 
-def signature_of(tensor: Tensor | None) -> tuple[object, ...] | None:
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+def parse_operand(text: str, tensors: Iterator[Tensor]) -> Operand:
+    layout, *hidden = text.split()
+    parts = [next(tensors) for _ in slots_of(layout)]
+    shown = parts[0].shape[:-1] if hidden else parts[0].shape
+    return Operand(parts, [*shown, *map(int, hidden)], layout)
 
 
-def remember(plans: dict[object, _T], key: object, plan: _T) -> _T:
-    """Keeps what was prepared for a signature, in bounded memory."""
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = plan
-    return plan
+@cache
+def slots_of(layout: str) -> list[int]:
+    """The place of each part in PART_NAMES, and in a matmill_addresses."""
+    return [0] if layout == PLAIN else [PART_NAMES.index(name) for name in cached_layout(layout).part_names()]
 
 
 def plain(tensor: Tensor) -> Operand:
@@ -142,8 +136,23 @@ def check_parts(name: str, parts: list[Tensor], expected: list[Part]) -> None:
         check_devices(parts[0].device, **{label: parts[index]})
 
 
-def c_view(tensor: Tensor, strides: Sequence[int] | None = None, type: str = "") -> abi.View:
+def c_array(name: str, array: Tensor | None, dtype: torch.dtype, shape: list[int], device: torch.device) -> int | None:
+    """The address of a dense array. One of a single element may have any shape."""
+    if array is None:
+        return None
+    check_tensor(name, array, (dtype,))
+    check_devices(device, **{name: array})
+    if shape != [1] or array.numel() != 1:
+        check_shape(name, array, shape)
+    if not array.is_contiguous():
+        raise ValueError(f"{name} has strides {array.stride()}; it must be contiguous")
+    check_memory(name, array)
+    return array.data_ptr()
+
+
+def c_view(name: str, tensor: Tensor, strides: Sequence[int] | None = None, type: str = "") -> abi.View:
     """Missing strides are the leading ones."""
+    check_memory(name, tensor)
     padded = (0, 0, 0, *(tensor.stride() if strides is None else strides))
     return abi.View(tensor.data_ptr(), _TYPE_CODES[type or TYPE_NAMES[tensor.dtype]], 0, *padded[-3:])
 
@@ -157,27 +166,22 @@ def c_tensor(name: str, operand: Operand, device: torch.device) -> abi.Tensor:
     if operand.layout == PLAIN:
         check_tensor(name, first)
         check_shape(name, first, operand.shape)
-        return abi.Tensor(0, 0, *(1, *operand.shape)[-3:], c_view(first))
+        return abi.Tensor(0, 0, *(1, *operand.shape)[-3:], c_view(name, first))
 
     layout = cached_layout(operand.layout)
     check_parts(name, operand.parts, layout.parts(operand.shape))
     result = _without_memory(layout, operand.shape)
     for part_name, part in zip(layout.part_names(), operand.parts, strict=True):
         strides = part.stride()
-        if part_name == "tensor_scale":
+        if part_name == "tensor_scale" and not layout.scale_per_row:
             strides = (*strides, 0, 0)
         elif part_name == "codes" and layout.format in FOUR_BIT:
             if part.shape[-1] > 1 and part.numel() > 0 and strides[-1] != 1:
                 raise ValueError(f"{name}.codes has strides {strides}; 4-bit codes must be contiguous along a row")
             strides = (*(2 * stride for stride in strides[:-1]), 1)
-        view = c_view(part, strides, layout.view_types()[PART_NAMES.index(part_name)])
+        view = c_view(f"{name}.{part_name}", part, strides, layout.view_types()[PART_NAMES.index(part_name)])
         setattr(result, VIEW_NAMES[part_name], view)
     return result
-
-
-@cache
-def _slots(layout: str) -> list[int]:
-    return [0] if layout == PLAIN else [PART_NAMES.index(name) for name in cached_layout(layout).part_names()]
 
 
 def _count(size: int, block: int) -> int:
@@ -187,7 +191,7 @@ def _count(size: int, block: int) -> int:
 def _without_memory(layout: Layout, shape: Sequence[int]) -> abi.Tensor:
     views = (abi.View(None, _TYPE_CODES[type], 0, 0, 0, 1) for type in layout.view_types())
     head = (ENCODINGS[layout.format].code, layout.group_size, *(1, *map(int, shape))[-3:])
-    return abi.Tensor(*head, *views, float(layout.divisor), layout.asymmetric, layout.packed)
+    return abi.Tensor(*head, *views, float(layout.divisor), layout.asymmetric, layout.packed, layout.scale_per_row)
 
 
 def _packed_bytes(layout: Layout, shape: Sequence[int]) -> int:

@@ -5,13 +5,28 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from matmill._arguments import check_choice, check_dtype
 from matmill._native import abi
 from matmill._native.formats import ENCODINGS, FORMATS
-from matmill._native.layout import DTYPES, TYPE_NAMES, Layout
+from matmill._native.layout import DTYPES, PLAIN, TYPE_NAMES, Layout, Operand, cached_layout
 
 PLAIN_FORMATS = {name: DTYPES[row.plain_types[0]] for name, row in FORMATS.items() if row.weights[0] == "plain"}
+
+
+_GATED = ("swiglu", "geglu", "geglu-tanh", "reglu2")
+
+
+class Swiglu(NamedTuple):
+    """The activation g * sigmoid(slope * g) * (u + up_offset), with g = min(gate, limit) and u = up within ±limit.
+
+    gpt-oss has Swiglu(1.702, 7, 1). A limit of 0 stands for none.
+    """
+
+    slope: float = 1.0
+    limit: float = 0.0
+    up_offset: float = 0.0
 
 
 class Options(NamedTuple):
@@ -25,17 +40,41 @@ class Options(NamedTuple):
     accumulate: bool = False
     activation: str = "none"
     max_sms: int = 0
+    swiglu: str = "1.0 0.0 0.0"  # a Swiglu's fields; torch.compile would make floats symbolic
+    grouping: str = "none"
+    result: str = "bf16"  # its type
+    quantizes_result: bool = False
+    weights_on_input: bool = False
 
     def text(self) -> str:
-        flags = f"{self.batch_invariant},{self.constant_weights},{self.fast_accumulation},{self.accumulate}"
-        return f"{self.format},{self.backend},{flags},{self.activation},{self.max_sms}"
+        return ",".join([f"{value}" for value in self])
 
     def in_c(self) -> abi.Options:
         flags = (self.format == "tf32", self.fast_accumulation, self.constant_weights, self.batch_invariant)
         return abi.Options(abi.BACKENDS.index(self.backend), *flags, self.max_sms)
 
+    def swiglu_parameters(self) -> Swiglu:
+        return Swiglu(*map(float, self.swiglu.split()))
+
+    def activation_in_c(self) -> tuple[int, abi.SwigluParameters]:
+        return abi.ACTIVATIONS.index(self.activation), abi.SwigluParameters(*self.swiglu_parameters())
+
+    def is_gated(self) -> bool:
+        return self.activation in _GATED
+
     def out_columns(self, n: int) -> int:
-        return n // 2 if self.activation == "swiglu" else n
+        return n // 2 if self.is_gated() else n
+
+    def check_operand(self, name: str, operand: Operand) -> None:
+        """Whether x or w is as the format, if there is one, multiplies it."""
+        if not self.format:
+            return
+        row = FORMATS[self.format]
+        encodings = (row.x,) if name == "x" else row.weights
+        accepted = [DTYPES[type] for type in row.plain_types] if encodings[0] == "plain" else encodings
+        found = operand.parts[0].dtype if operand.layout == PLAIN else cached_layout(operand.layout).format
+        if found not in accepted:
+            raise ValueError(f"{name} is {found}; format {self.format!r} needs {' or '.join(map(str, accepted))}")
 
     def encodings(self) -> tuple[str, str]:
         """What x and w are quantized to, if they come plain."""
@@ -44,18 +83,28 @@ class Options(NamedTuple):
 
 @cache
 def parse_options(text: str) -> Options:
-    format, backend, *flags, activation, max_sms = text.split(",")
-    return Options._make((format, backend, *(flag == "True" for flag in flags), activation, int(max_sms)))
+    words = zip(text.split(","), map(type, Options()), strict=True)
+    return Options._make(word == "True" if kind is bool else kind(word) for word, kind in words)
+
+
+def _swiglu_text(swiglu: Swiglu) -> str:
+    slope, limit, up_offset = [float(guard_scalar(value + 0.0)) for value in swiglu]
+    if not slope > 0:
+        raise ValueError(f"Swiglu's slope is {slope}; it must be above zero")
+    return f"{slope} {limit} {up_offset}"
 
 
 def checked_options(
-    format: str | None, backend: str | None, max_sms: int | None, activation: str | None, *flags: bool
+    format: str | None, backend: str | None, max_sms: int | None, activation: str | Swiglu | None, *flags: bool
 ) -> Options:
     """The flags are those of Options, in its order."""
     if format is not None:
         check_choice("format", format, tuple(FORMATS))
     if backend is not None:
         check_choice("backend", backend, abi.BACKENDS)
+    swiglu = Options().swiglu
+    if isinstance(activation, Swiglu):
+        activation, swiglu = "swiglu", _swiglu_text(activation)
     if activation is not None:
         check_choice("activation", activation, abi.ACTIVATIONS[1:])
     if max_sms is not None and not isinstance(max_sms, int):
@@ -64,7 +113,7 @@ def checked_options(
     if max_sms is not None and not 0 < limit < 2**31:
         raise ValueError(f"max_sms is {limit}; it must be a number of multiprocessors, or None for all")
     options = Options(format or "", backend or "auto", *[bool(flag) for flag in flags])  # type: ignore[arg-type]
-    return options._replace(activation=activation or "none", max_sms=limit)
+    return options._replace(activation=activation or "none", max_sms=limit, swiglu=swiglu)
 
 
 class Recipe(NamedTuple):
@@ -123,8 +172,8 @@ def target_layout(
     if asymmetric or group_size != 128:
         raise ValueError(f"asymmetric and group_size apply only to int4, not to {format}")
     if encoding.tensor_scale:
-        return Layout(format, divisor=_NVFP4_DIVISORS[recipe.scale_rule, recipe.rounding])
+        return Layout(format, divisor=_NVFP4_DIVISORS[recipe.scale_rule, recipe.rounding], rotated=recipe.hadamard)
     if len(encoding.value_types) == 1:
-        return Layout(format)
+        return Layout(format, rotated=recipe.hadamard)
     check_dtype("fp8_dtype", fp8_dtype, (torch.float8_e4m3fn, torch.float8_e5m2))
     return Layout(format, TYPE_NAMES[fp8_dtype])

@@ -1,68 +1,111 @@
-"""What the operators share."""
+"""Defining operators, and deciding whether a call must pass through PyTorch's dispatcher."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._C import (
+    DispatchKey,
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad, profiler
+from torch.utils.flop_counter import register_flop_formula
 
-library = torch.library.Library("matmill", "DEF")
+from matmill._native import plans
+
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_library = torch.library.Library("matmill", "DEF")
 
 
-def is_intercepted() -> bool:
-    """Whether a mode, a transform or a tracer must see each operator."""
+def is_traced_above_autograd() -> bool:
+    """Whether a graph is being recorded that may be differentiated later, by torch.export for one."""
+    return _is_tracing() or (
+        _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    )
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler must see each operator."""
     return bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        _len_torch_dispatch_stack()
+        or profiler._is_profiler_enabled
+        or _are_functorch_transforms_active()
+        or is_traced_above_autograd()
     )
 
 
-def needs_dispatcher(*tensors: Tensor | None, for_autograd: bool = True) -> bool:
-    if torch.compiler.is_compiling() or is_intercepted():
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or is_watched():
         return True
-    records = for_autograd and torch.is_grad_enabled()
-    return any(
-        type(t) not in ORDINARY_TYPES or t.is_meta or t.is_neg() or (records and t.requires_grad)
-        for t in tensors
-        if t is not None
-    )
+    return any(type(t) not in ORDINARY_TYPES or t.is_meta or t.is_neg() for t in tensors if t is not None)
 
 
-def refuse_tangents(*tensors: Tensor | None) -> None:
-    """PyTorch would drop them without a word. A transform's wrappers can hide them, so any transform counts."""
-    if forward_ad._current_level >= 0 and (
-        torch._C._are_functorch_transforms_active()
-        or any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+def records_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def refuse_transforms(*tensors: Tensor | None) -> None:
+    """PyTorch would drop tangents without a word."""
+    if _are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
     ):
-        raise NotImplementedError("matmill's products have no forward-mode derivative; use reverse mode")
+        raise NotImplementedError(
+            "matmill's products have no forward-mode derivative and do not run under torch.func's grad, vmap or jvp; "
+            "use backward() or torch.autograd.grad(), and leading dimensions for a batch"
+        )
 
 
-def write(compute: Callable[[Tensor], Tensor], arguments: tuple[Any, ...]) -> None:
-    """Computes into the last argument, by way of a copy if an input may lie in the same memory."""
-    *inputs, out = arguments
-    flat = [t for group in inputs for t in (group if isinstance(group, list) else [group]) if isinstance(t, Tensor)]
-    if overlaps(out.data_ptr(), span_bytes(out), map(Tensor.data_ptr, flat), map(span_bytes, flat)):
-        out.copy_(compute(out.clone()))
-    else:
-        torch.autograd.graph.increment_version(compute(out))
+def define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a function that calls the operator, or just its body if no one would see the difference."""
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"matmill::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.matmill, name).default
+
+    def call(*arguments: Any) -> Any:
+        flat = [each for group in arguments for each in (group if isinstance(group, list) else [group])]
+        return (operator if needs_dispatcher(*[t for t in flat if isinstance(t, Tensor)]) else body)(*arguments)
+
+    return call
 
 
-def span_bytes(t: Tensor | None) -> int:
-    if t is None or t.is_contiguous():
-        return 0 if t is None else t.nbytes
-    return (sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)) + 1) * t.element_size()
+def define_planned(name: str, kind: Any) -> tuple[Callable[..., Tensor], Callable[..., None]]:
+    """The operators that run a kind of call: into a new result, and into `out`. They know nothing of gradients."""
+
+    def fake(tensors: list[Tensor], text: str) -> Tensor:
+        return plans.unflatten(kind, tensors, text).new_result().parts[0]
+
+    new = define(f"run_{name}", "(Tensor[] tensors, str text) -> Tensor", partial(plans.compute, kind), fake)
+    schema = "(Tensor[] tensors, str text, Tensor(a!) out) -> ()"
+    into = define(f"run_{name}_out", schema, partial(plans.compute_into, kind), lambda *_: None)
+    count_flops(kind, f"run_{name}", f"run_{name}_out")
+    return new, into
 
 
-def overlaps(start: int, size: int, other_starts: Iterable[int], other_sizes: Iterable[int]) -> bool:
-    return any(start - length < other < start + size for other, length in zip(other_starts, other_sizes, strict=True))
+def define_differentiable(name: str, kind: Any, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """Gives `function`, which tracers record as one operator. Compiling replaces that by the operators it calls, so a
+    compiled graph enters Python once for each call, and never for autograd's sake."""
+    _library.define(f"{name}(Tensor[] tensors, str text) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, lambda *flat: function(plans.unflatten(kind, *flat)), "CompositeImplicitAutograd")
+    operator = getattr(torch.ops.matmill, name).default
+
+    def call(arguments: Any) -> Tensor:
+        if torch.compiler.is_compiling() or is_traced_above_autograd():
+            return operator(*plans.flatten(arguments))
+        return function(arguments)
+
+    return call
 
 
-def define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"matmill::{name}", fake, lib=library)
+def count_flops(kind: Any, *names: str) -> None:
+    def flops(tensors: list[Tensor], text: str, *_: Any, **__: Any) -> int:
+        return plans.unflatten(kind, tensors, text).flops()
 
-
-def matrix(name: str) -> str:
-    return f"Tensor[] {name}, SymInt[] {name}_shape, str {name}_layout"
+    register_flop_formula([getattr(torch.ops.matmill, name) for name in names], get_raw=True)(flops)

@@ -1,12 +1,15 @@
-"""The operators that quantize, decode and pack."""
+"""The operators that quantize, decode and pack. They have no gradients."""
 
 from typing import Any
 
 from torch import Tensor
 
 from matmill._native import conversions
-from matmill._native.layout import allocate
-from matmill._ops.dispatch import define, matrix
+from matmill._native.layout import PLAIN, Operand, allocate
+from matmill._native.options import Options, Recipe, target_layout
+from matmill._ops.dispatch import define
+
+_MATRIX = "Tensor[] t, SymInt[] shape, str layout"
 
 
 def _fake_quantize(t: Tensor, layout: str, *_: Any) -> list[Tensor]:
@@ -17,24 +20,39 @@ def _fake_repack(parts: list[Tensor], shape: list[int], layout: str) -> list[Ten
     return allocate(conversions.toggle_packing(layout), shape, parts[0]).parts
 
 
-define(
+quantize = define(
     "quantize",
     "(Tensor t, str layout, str recipe, SymInt seed, Tensor? amax) -> Tensor[]",
     conversions.quantize,
     _fake_quantize,
 )
-define(
+quantize_delayed = define(
     "quantize_delayed",
     "(Tensor t, str layout, Tensor(a!) scale, Tensor(b!) amax_history, SymInt margin, bool most_recent) "
     "-> (Tensor, Tensor)",
     conversions.quantize_delayed,
     lambda *arguments: tuple(_fake_quantize(*arguments)),
 )
-define(
+dequantize = define(
     "dequantize",
-    f"({matrix('t')}, ScalarType dtype) -> Tensor",
+    f"({_MATRIX}, ScalarType dtype) -> Tensor",
     conversions.dequantize,
     lambda parts, shape, _, dtype: parts[0].new_empty(shape, dtype=dtype),
 )
-define("pack", f"({matrix('t')}) -> Tensor[]", conversions.pack, _fake_repack)
-define("unpack", f"({matrix('t')}) -> Tensor[]", conversions.unpack, _fake_repack)
+pack = define("pack", f"({_MATRIX}) -> Tensor[]", conversions.pack, _fake_repack)
+pack_out = define("pack_out", f"({_MATRIX}, Tensor(a!)[] out) -> ()", conversions.pack_out, lambda *_: None)
+unpack = define("unpack", f"({_MATRIX}) -> Tensor[]", conversions.unpack, _fake_repack)
+
+
+def with_quantized_weights(call: Any, *names: str) -> Any:
+    """Quantizes the named operands of a call to its format, if they are plain."""
+    options: Options = call.options
+    encoding = options.encodings()[1]
+    for name in names:
+        w: Operand = getattr(call, name)
+        if w.layout == PLAIN and encoding != "plain":
+            layout = target_layout(encoding, w.parts[0].dtype).text()
+            quantized = Operand(quantize(w.parts[0].detach(), layout, Recipe().text(), 0, None), w.shape, layout)
+            # The quantizer that writes the weight is still queued.
+            call = call._replace(**{name: quantized}, options=options._replace(constant_weights=False))
+    return call

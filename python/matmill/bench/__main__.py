@@ -1,8 +1,9 @@
+import os
 import sys
 
 import torch
 
-from matmill.bench._arguments import new_parser, use_device, write_json
+from matmill.bench._arguments import check_json, new_parser, use_device, write_json
 from matmill.bench._compare import compare
 from matmill.bench._overheads import report_overheads
 
@@ -15,6 +16,8 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--overheads", action="store_true", help="also measure what the Python layer costs")
     options, selection = parser.parse_known_args(arguments)
+    named = [word.partition("=")[2] or word for word in selection]
+    check_json(parser, options.json, *named, os.environ.get("MATMILL_TUNING"))
     device = use_device(parser, options.device)
 
     torch.manual_seed(0)

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from matmill._files import check_writable, write_atomically
+from matmill._files import check_output, write_output
 
 
 def _device(text: str) -> torch.device:
@@ -15,15 +16,6 @@ def _device(text: str) -> torch.device:
     if text.lower() != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
         raise argparse.ArgumentTypeError(f"{text!r} is no device; use cpu or cuda:N")
     return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index or 0))
-
-
-def _writable(text: str) -> Path:
-    path = Path(text)
-    try:
-        check_writable(path)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return path
 
 
 def positive(text: str) -> int:
@@ -35,8 +27,17 @@ def positive(text: str) -> int:
 def new_parser(module: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m {module}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--device", type=_device, help="cpu or cuda:N (default: cuda:0 if there is one)")
-    parser.add_argument("--json", type=_writable, metavar="FILE", help="also write the results there")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     return parser
+
+
+def check_json(parser: argparse.ArgumentParser, path: Path | None, *inputs: str | Path | None) -> None:
+    """Before the run. An input that is a folder stands for its config.json."""
+    try:
+        if path is not None:
+            check_output(path, [Path(name, leaf) for name in inputs if name for leaf in ("", "config.json")])
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 def use_device(parser: argparse.ArgumentParser, device: torch.device | None) -> torch.device:
@@ -50,4 +51,5 @@ def use_device(parser: argparse.ArgumentParser, device: torch.device | None) -> 
 
 def write_json(path: Path, report: dict[str, Any]) -> None:
     finite = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
-    write_atomically(path, json.dumps(finite, indent=1).encode() + b"\n")
+    sys.stdout.flush()  # the path may be /dev/stdout
+    write_output(path, json.dumps(finite, indent=1).encode() + b"\n")

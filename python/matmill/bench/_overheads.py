@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +18,7 @@ from matmill.bench._cases import Row
 
 _CALLS_PER_BURST = 100  # few enough that the launch queue never fills and makes the host wait
 _BURSTS = 41
+_LAYERS = 16
 
 
 def report_overheads(rows: list[Row], device: torch.device) -> dict[str, float]:
@@ -31,6 +32,8 @@ def report_overheads(rows: list[Row], device: torch.device) -> dict[str, float]:
         where = matmill.explain(x, weight).backend
         print(f"  {format}, m = {m}, on {where}: {ours:.2f} us / {theirs:.2f} us = {ours / theirs:.2f}")
 
+    figures |= _report_stacks(device)
+
     figures["first_call_s"], compiled = _first_call_in_new_process(device)
     print(f"First call, with empty caches and a context: {figures['first_call_s']:.3f} s, {compiled} kernels compiled")
 
@@ -39,6 +42,42 @@ def report_overheads(rows: list[Row], device: torch.device) -> dict[str, float]:
         figures |= {"graph_time_ratio": statistics.geometric_mean(ratios), "worst_graph_time_ratio": max(ratios)}
         print(f"Time over `matmill bench`'s: {figures['graph_time_ratio']:.3f} (worst {max(ratios):.3f})")
     return figures
+
+
+@torch.inference_mode()
+def _report_stacks(device: torch.device) -> dict[str, float]:
+    """A compiled function costs time of its own, which a model spreads over its layers, each with its own weight."""
+    size = 512 if device.type == "cuda" else 2
+    x, w, experts = (
+        torch.randn(shape, dtype=torch.bfloat16, device=device)
+        for shape in ((16, size), (size, size), (8, 2 * size, size))
+    )
+    gates, ids = torch.rand(16, 8, device=device).topk(2)
+    down = matmill.quantize(experts[:, :size], "fp8-block")
+    layers: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Tensor]] = {
+        "stock": (torch.nn.functional.linear, w),
+        "int4": (matmill.linear, matmill.pack(matmill.quantize(w, "int4"))),
+        "fp8-block": (partial(matmill.linear, format="fp8-block"), matmill.quantize(w, "fp8-block")),
+        "moe": (
+            lambda x, up: matmill.moe(x, up, down, ids, gates, format="fp8-block"),
+            matmill.quantize(experts, "fp8-block"),
+        ),
+    }
+    figures = {}
+    for mode, stack in (("eager", _stack), ("compiled", torch.compile(_stack, fullgraph=True, dynamic=False))):
+        print(f"Host time of each of {_LAYERS} {mode} layers, against the same:")
+        calls = [partial(stack, layer, [w.clone() for _ in range(_LAYERS)], x) for layer, w in layers.values()]
+        theirs, *times = (time / _LAYERS for time in _host_us(calls, device, calls_per_burst=2))
+        for name, ours in zip(list(layers)[1:], times, strict=True):
+            figures[f"host_time_ratio_{name}_{mode}"] = ours / theirs
+            print(f"  {name}: {ours:.2f} us / {theirs:.2f} us = {ours / theirs:.2f}")
+    return figures
+
+
+def _stack(layer: Callable[[Tensor, Tensor], Tensor], weights: list[Tensor], x: Tensor) -> Tensor:
+    for w in weights:
+        x = layer(x, w)
+    return x
 
 
 def time_first_call(device: torch.device) -> float:
@@ -61,13 +100,15 @@ def _synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _host_us(calls: list[Callable[[], Tensor]], device: torch.device) -> list[float]:
+def _host_us(
+    calls: Sequence[Callable[[], Tensor]], device: torch.device, calls_per_burst: int = _CALLS_PER_BURST
+) -> list[float]:
     def burst(call: Callable[[], Tensor]) -> float:
         _synchronize(device)
         began = time.perf_counter()
-        for _ in range(_CALLS_PER_BURST):
+        for _ in range(calls_per_burst):
             call()
-        return (time.perf_counter() - began) * 1e6 / _CALLS_PER_BURST
+        return (time.perf_counter() - began) * 1e6 / calls_per_burst
 
     rounds = [list(map(burst, calls)) for _ in range(_BURSTS)]
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]

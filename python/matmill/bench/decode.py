@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import matmill
-from matmill.bench._arguments import new_parser, positive, use_device, write_json
+from matmill.bench._arguments import check_json, new_parser, positive, use_device, write_json
 from matmill.bench._decoder import Decoder
 from matmill.bench._models import STOCK, add_formats, import_transformers, report_header, sharing_weights
 from matmill.bench._timing import estimate
@@ -90,6 +90,7 @@ def _prepare(
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    check_json(parser, options.json, options.model)
     device = use_device(parser, options.device)
     if device.type == "cpu" and options.model is None:
         parser.error("Llama-3.1-8B is too large for the CPU back end; name a small config.json with --model")

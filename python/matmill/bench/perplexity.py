@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import matmill
-from matmill.bench._arguments import new_parser, positive, use_device, write_json
+from matmill.bench._arguments import check_json, new_parser, positive, use_device, write_json
 from matmill.bench._models import STOCK, add_formats, import_transformers, report_header, sharing_weights
 
 
@@ -45,6 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--tokens", type=positive, default=8192, help="the most to score (default: %(default)s)")
     parser.add_argument("--context", type=positive, default=1024, help="tokens in a window (default: %(default)s)")
     options = parser.parse_args(arguments)
+    check_json(parser, options.json, options.text, *Path(options.model).glob("*"))
     device = use_device(parser, options.device)
     try:
         text = options.text.read_text(encoding="utf-8-sig")

@@ -6,30 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill._arguments import check_choice, check_devices, check_tensor
-from matmill._native.layout import Layout, Operand
-from matmill._native.options import Options
-from matmill._native.product import Product
-from matmill._ops.linear import product
+from matmill._arguments import check_choice, check_shape, check_tensor
+from matmill._operands import autocast_dtype, check_plain
+from matmill._ops.cast import Cast, cast, cast_delayed
+from matmill._ops.dispatch import records_gradient, refuse_transforms
 from matmill._products import linear
-from matmill._quantize import DelayedScaling, quantize_parts, quantize_parts_delayed
+from matmill._quantize import DelayedScaling
 from matmill._tensor import QuantizedTensor
-
-_FORWARD = Layout("fp8-tensor", "e4m3").text()
-_GRADIENT = Layout("fp8-tensor", "e5m2").text()
-_ROW_MULTIPLE = 16  # FP8 tensor cores take rows of whole 16 bytes
+from matmill.nn import _shared_input
+from matmill.nn._fp8_product import RECIPES, Fp8Product
 
 
 class Linear(torch.nn.Linear):
     """torch.nn.Linear, with the same parameters and initial values. Its weight may also be a QuantizedTensor.
 
     Args:
-        fp8: "current" or "delayed" runs the forward product and both gradient products in FP8, with one scale for each
-            tensor: E4M3 inputs and weights, E5M2 gradients. Parameters and their gradients keep their type. Current
-            scaling measures each tensor before casting it. Delayed scaling saves that pass by using earlier steps'
-            scales; outside training it measures too, and leaves its state alone.
+        fp8: Runs the forward product and both gradient products in FP8. Parameters and their gradients keep their type.
+            "current" has one scale for each tensor, measured before the cast: E4M3 inputs and weights, E5M2 gradients.
+            "delayed" saves that pass by using earlier steps' scales; outside training it measures, and leaves its state
+            alone. "block" is E4M3 throughout, with a power of two for each 1x128 inputs or gradients and 128x128
+            weights.
         amax_history: How many steps delayed scaling remembers.
+
+    Attributes:
+        main_grad: With fp8, set this to a float32 tensor shaped like the weight, and backward passes add the weight's
+            gradient to it, without rounding, in place of `weight.grad`. Zeroing and reducing it is then up to you.
     """
+
+    main_grad: Tensor | None = None
 
     def __init__(
         self,
@@ -43,73 +47,69 @@ class Linear(torch.nn.Linear):
         amax_history: int = 1024,
     ) -> None:
         if fp8 is not None:
-            check_choice("fp8", fp8, ("current", "delayed"))
+            check_choice("fp8", fp8, RECIPES)
         super().__init__(in_features, out_features, bias, device, dtype)
+        self._use(fp8, amax_history, saves_scaling=True)
+
+    def _use(self, fp8: str | None, amax_history: int, saves_scaling: bool) -> None:
         self.fp8 = fp8
-        if fp8 == "delayed":
-            self.input_scaling = DelayedScaling(amax_history, device=device)
-            self.weight_scaling = DelayedScaling(amax_history, device=device)
-            self.grad_scaling = DelayedScaling(amax_history, device=device)
+        for name in ("input_scaling", "weight_scaling", "grad_scaling"):
+            self._modules.pop(name, None)
+            if fp8 == "delayed":
+                self.add_module(name, DelayedScaling(amax_history, device=self.weight.device, persistent=saves_scaling))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.fp8 is None or isinstance(self.weight, QuantizedTensor):
-            return linear(input, self.weight, self.bias)
-        check_tensor("input", input)
-        check_devices(input.device, weight=self.weight)
-        if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(f"input has shape {list(input.shape)}; its last dimension must be {self.in_features}")
-        kind = input.device.type
-        autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if autocast else input.dtype
-        states: list[tuple[Any, ...]] = [(), (), ()]
-        if self.fp8 == "delayed" and self.training:
-            states = [scaling._state() for scaling in (self.input_scaling, self.weight_scaling, self.grad_scaling)]
-        rows = input.reshape(math.prod(input.shape[:-1]), self.in_features)
-        x, w = _cast(rows.detach(), _FORWARD, states[0]), _cast(self.weight.detach(), _FORWARD, states[1])
-        out: Tensor = _Fp8Product.apply(rows, self.weight, self.bias, *x, *w, dtype, *states[2])
-        return out.view(*input.shape[:-1], self.out_features)
+        weight = self.weight
+        if self.fp8 is None or isinstance(weight, QuantizedTensor):
+            if self.main_grad is not None:
+                raise ValueError("main_grad is set, but only an FP8 layer fills it; give fp8, or set it to None")
+            return linear(input, weight, self.bias)
+        self._check(input)
+        recipe = RECIPES[self.fp8]
+        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+        values = rows.detach()
+        x = self._cast_input(input, values, recipe.x._replace(both_ways=records_gradient(weight)))
+        w_cast = recipe.w._replace(both_ways=records_gradient(input))
+        w = _cast(weight.detach(), w_cast, self._scaling("weight"), values)
+        grad_scaling = self._scaling("grad")
+        state = () if grad_scaling is None else grad_scaling._state()
+        dtype = autocast_dtype(input.device) or input.dtype
+        out: Tensor = Fp8Product.apply(rows, weight, self.bias, x, w, self.fp8, dtype, state, self.main_grad)
+        return out.view(*input.shape[:-1], out.shape[-1])
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", fp8={self.fp8!r}" if self.fp8 else "")
 
+    def _check(self, input: Tensor) -> None:
+        check_tensor("input", input)
+        check_plain(input.device, input=input, weight=self.weight, bias=self.bias)
+        refuse_transforms(input, self.weight, self.bias)
+        if input.dim() == 0 or input.shape[-1] != self.weight.shape[-1]:
+            raise ValueError(f"input has shape {list(input.shape)}; its last dimension must be {self.weight.shape[-1]}")
+        if self.main_grad is not None:
+            check_plain(input.device, (torch.float32,), main_grad=self.main_grad)
+            check_shape("main_grad", self.main_grad, list(self.weight.shape))
 
-def _cast(t: Tensor, layout: str, state: tuple[Any, ...]) -> list[Tensor]:
-    return quantize_parts_delayed(t, layout, *state) if state else quantize_parts(t, layout)
+    def _scaling(self, role: str) -> DelayedScaling | None:
+        return getattr(self, f"{role}_scaling") if self.fp8 == "delayed" and self.training else None
+
+    def _cast_input(self, input: Tensor, rows: Tensor, how: Cast) -> list[Tensor]:
+        scaling = self._scaling("input")
+        if not _shared_input.can_share(input):
+            return _cast(rows, how, scaling, rows)
+        recipe = how, None if scaling is None else (scaling.margin, scaling.most_recent)
+        shared = _shared_input.find(input, recipe, self)
+        if shared is None:
+            parts = _cast(rows, how, scaling, rows)
+            _shared_input.keep(input, recipe, self, parts, scaling)
+            return parts
+        if scaling is not None and shared.scaling is not None:
+            scaling._follow(shared.scaling)
+        return shared.parts
 
 
-def _transposed(codes: Tensor, padding: int = 0) -> Tensor:
-    """A copy, since FP8 tensor cores need both operands contiguous along the summed dimension."""
-    return torch.nn.functional.pad(codes.view(torch.uint8).T, (0, padding)).contiguous().view(codes.dtype)
-
-
-def _multiply(x: list[Tensor], w: list[Tensor], dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    x_layout = _GRADIENT if x[0].dtype == torch.float8_e5m2 else _FORWARD
-    operands = Operand(x, list(x[0].shape), x_layout), Operand(w, list(w[0].shape), _FORWARD)
-    return product(Product(*operands, bias, None, "none", Options()), dtype)
-
-
-class _Fp8Product(torch.autograd.Function):
-    """Takes x and w as they were and as they were cast, and keeps only the FP8 copies for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        x_codes, x_scale, w_codes, w_scale, dtype = rest[:5]
-        ctx.grad_scaling = rest[5:]
-        ctx.save_for_backward(x_codes, x_scale, w_codes, w_scale)
-        ctx.dtypes = x.dtype, w.dtype, None if bias is None else bias.dtype
-        return _multiply([x_codes, x_scale], [w_codes, w_scale], dtype, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_codes, x_scale, w_codes, w_scale = ctx.saved_tensors
-        codes, scale = _cast(grad.detach(), _GRADIENT, ctx.grad_scaling)
-        x_grad = w_grad = bias_grad = None
-        if ctx.needs_input_grad[0]:
-            x_grad = _multiply([codes, scale], [_transposed(w_codes), w_scale], ctx.dtypes[0])
-        if ctx.needs_input_grad[1]:
-            padding = -len(codes) % _ROW_MULTIPLE
-            tokens_last = [_transposed(codes, padding), scale], [_transposed(x_codes, padding), x_scale]
-            w_grad = _multiply(*tokens_last, ctx.dtypes[1])
-        if ctx.needs_input_grad[2]:
-            bias_grad = grad.sum(0, dtype=torch.float32).to(ctx.dtypes[2])
-        return x_grad, w_grad, bias_grad, *[None] * (5 + len(ctx.grad_scaling))
+def _cast(t: Tensor, how: Cast, scaling: DelayedScaling | None, layer_input: Tensor) -> list[Tensor]:
+    if scaling is None:
+        return cast(t, how.text())
+    text = how._replace(both_ways=True).text()
+    return list(cast_delayed(t, text, *scaling._state(), scaling._log, layer_input))

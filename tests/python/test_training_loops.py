@@ -1,0 +1,122 @@
+"""FP8 layers in real models, with Transformers, peft, DDP and FSDP2."""
+
+import copy
+import json
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+
+import matmill
+from reference import relative_error
+from tiny_models import tiny
+
+RECIPES = ["current", "delayed", "block"]
+TOKENS = torch.arange(96).view(4, 24) * 7 % 96
+
+
+def gradients(model, *batches):
+    model.zero_grad()
+    for tokens in batches:
+        (model(tokens, labels=tokens, use_cache=False).loss / len(batches)).backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def fp8_layers(model):
+    return {name for name, module in model.named_modules() if isinstance(module, matmill.nn.Linear)}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("fp8", RECIPES)
+def test_a_converted_model_keeps_its_parameters_and_their_gradients(device, kind, fp8):
+    stock, model, tokens = (
+        tiny(kind, device, torch.float32).train(),
+        tiny(kind, device, torch.float32),
+        TOKENS.to(device),
+    )
+    parameters = list(model.parameters())
+    assert matmill.nn.convert(model.train(), fp8) is model
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+    assert list(model.state_dict()) == list(stock.state_dict())
+    model.load_state_dict(stock.state_dict())
+    assert "model.layers.1.self_attn.o_proj" in fp8_layers(model)
+    assert "lm_head" not in fp8_layers(model)
+    twin, accumulated = copy.deepcopy(model), gradients(model, *tokens.chunk(2))
+    assert 0.01 < relative_error(accumulated, gradients(stock, tokens)) < 0.35
+    twin.gradient_checkpointing_enable()
+    assert relative_error(gradients(twin, *tokens.chunk(2)), accumulated) < 1e-3
+
+
+@pytest.mark.parametrize("fp8", RECIPES)
+def test_a_model_compiles_whole(device, fp8):
+    torch.compiler.reset()
+    models = [matmill.nn.convert(tiny("llama", device, torch.float32).train(), fp8) for _ in range(2)]
+    models[1].model.layers[0].mlp.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for _ in range(2):
+        assert relative_error(*(gradients(model, TOKENS.to(device)) for model in models)) < 0.05
+
+
+def test_what_needs_its_precision_is_left_alone():
+    names = {"gate": (64, 128), "router": (64, 8), "up": (64, 128), "down": (128, 64)}
+    model = nn.ModuleDict({name: nn.Linear(*sizes) for name, sizes in names.items()})
+    assert fp8_layers(matmill.nn.convert(model, skip="d*")) == {"gate", "up"}
+    for arguments, message in (({"skip": "dwon"}, "matches no module"), ({"skip": "*"}, "no torch.nn.Linear")):
+        with pytest.raises(ValueError, match=message):
+            matmill.nn.convert(model, **arguments)
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_adapters_learn_on_frozen_fp8_layers(converts_first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+    stock, model = (tiny("qwen2", dtype=torch.float32) for _ in range(2))
+    model = adapted(matmill.nn.convert(model)) if converts_first else matmill.nn.convert(adapted(model))
+    assert {name.rpartition(".")[2] for name in fp8_layers(model)} == {"base_layer"}
+    assert 0.01 < relative_error(gradients(model, TOKENS), gradients(adapted(stock), TOKENS)) < 0.35
+
+
+def mlp(fp8):
+    torch.manual_seed(0)
+    return matmill.nn.convert(nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)), fp8)
+
+
+def compare_two_ranks_with_one(rank, meeting):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    distributed.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=60), world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for fp8 in RECIPES:
+        alone, replicated, sharded = mlp(fp8), nn.parallel.DistributedDataParallel(mlp(fp8)), mlp(fp8)
+        for module in (sharded[0], sharded[2], sharded):
+            fully_shard(module, mesh=mesh)
+        for x in torch.randn(2, 256, 128):
+            for model, rows in ((alone, x), (replicated, x.chunk(2)[rank]), (sharded, x.chunk(2)[rank])):
+                model.zero_grad()
+                model(rows).square().mean().backward()
+            for one, copied, shard in zip(*(m.parameters() for m in (alone, replicated, sharded)), strict=True):
+                # Each rank has whole groups of tokens, so with blocks it casts them just as one rank does.
+                bound = 1e-5 if fp8 == "block" else 0.1
+                assert max(relative_error(g, one.grad) for g in (copied.grad, shard.grad.full_tensor())) < bound
+    distributed.destroy_process_group()
+
+
+def test_two_ranks_give_the_gradients_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(compare_two_ranks_with_one, (tmp_path / "meeting",), nprocs=2)
+
+
+def test_the_benchmark_draws_a_falling_curve_for_each_recipe(tmp_path):
+    from matmill.bench.training import main
+
+    sizes = ["--steps", "8", "--batch", "2", "--context", "16", "--layers", "1", "--heads", "1", "--device", "cpu"]
+    assert main([str(Path(__file__)), *sizes, "--json", str(tmp_path / "curves.json")]) == 0
+    rows = json.loads((tmp_path / "curves.json").read_text())["results"]
+    assert [row["recipe"] for row in rows] == ["bf16", *RECIPES]
+    assert all(row["losses"]["8"] < row["losses"]["1"] for row in rows)
