@@ -47,7 +47,7 @@ struct CastBothWays {
   static constexpr int kSide = 128;
   static constexpr int kAcross = kSide / kChunk;  ///< threads along either side
   static constexpr int kThreads = kAcross * kAcross;
-  static constexpr int kMinBlocks = sizeof(Chunk) <= 16 ? 3 : sizeof(Chunk) <= 32 && Chunk::kInFlight > 1 ? 2 : 1;
+  static constexpr int kMinBlocks = sizeof(Chunk) <= 16 ? 3 : 2;
 
   static MATMILL_DEVICE void run(const Params& params) {
     // The multiplier of each of the square's rows, and then of each of its columns.
