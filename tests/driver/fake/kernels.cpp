@@ -127,8 +127,9 @@ CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
 
 CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel /*kernel*/, CUdevice /*device*/) {
   return serve_driver(__func__, [&] {
-    demand(attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, "the fake knows the attribute");
-    *value = 0;
+    demand(attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES || attribute == CU_FUNC_ATTRIBUTE_NUM_REGS,
+           "the fake knows the attribute");
+    *value = attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 64 : 0;
   });
 }
 
