@@ -175,6 +175,10 @@ TEST(FusedLayer, TakesEveryVariantAndOffersConfigsOfBothProducts) {
       if (spec.task != measure::Task::layer || spec.k % 16 != 0) continue;
       const MoeOffer offered = on_hopper(problem_of(spec));
       ASSERT_EQ(offered.refusal, "") << summary(spec);
+      const bool straddles_scales =
+          spec.format == Format::fp8_block && out_cols(spec) % 64 != 0 && spec.n != out_cols(spec);
+      EXPECT_EQ(offered.candidates.at(0)->config().find("unfused") != std::string::npos, straddles_scales)
+          << summary(spec);
     }
   }
   const Case spec = measure::layer_case(Format::bf16, 8, 1024, 512, measure::random_routing(64, 2, 8, 1));

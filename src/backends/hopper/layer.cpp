@@ -28,7 +28,7 @@ Gatherer gatherer_for(const MoeProblem& layer) {
 /// A layer's plan in a workspace, with what only these kernels need.
 struct Steps {
   LayerPlan layer;
-  /// The activation, if up's rows start within a slab.
+  /// The activation, if the product cannot fuse it.
   std::optional<unfused_epilogue::Steps> activation;
   kernels::Plan work;
 

@@ -17,6 +17,11 @@ constexpr int64_t kSizeLimit = int64_t{1} << 28;  // keeps byte coordinates and 
 /// The tensor with its contiguous axis as the columns.
 Tensor as_stored(const Tensor& tensor) { return is_transposed(tensor) ? transposed(tensor) : tensor; }
 
+/// The grouped kernel can fetch up's rows from within a slab, unless they would then straddle two block scales.
+int gate_multiple(const Problem& problem) {
+  return is_grouped(problem) && problem.w.encoding != Encoding::fp8_block ? 16 : kernels::kSlabRows;
+}
+
 std::string layout_refusal(const Tensor& operand, std::string_view role) {
   const Tensor tensor = as_stored(operand);
   const View& values = tensor.values;
@@ -38,14 +43,15 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
 }  // namespace
 
 bool fuses_gate(const Problem& problem) {
-  return !kernels::is_gated(problem.epilogue.activation) || problem.out.cols % kernels::kSlabRows == 0;
+  return !kernels::is_gated(problem.epilogue.activation) || problem.out.cols % gate_multiple(problem) == 0;
 }
 
 std::string refusal(const Problem& problem) {
   const Tensor& x = problem.x;
   const Tensor& w = problem.w;
   if (!fuses_gate(problem)) {
-    return text("a gated activation is fused for widths that are multiples of 64, not {}", problem.out.cols);
+    return text("a gated activation is fused for widths that are multiples of {}, not {}", gate_multiple(problem),
+                problem.out.cols);
   }
   if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
   if (w.encoding == Encoding::fp8_group) return "there is no kernel for a w in fp8-group";

@@ -15,7 +15,7 @@ namespace matmill::hopper {
 /// The rule of the kernels that `problem` breaks, or an empty string.
 std::string refusal(const Problem& problem);
 
-/// False for a gated activation whose up rows start within a slab.
+/// False for a gated activation whose up rows start where the kernels cannot fetch them.
 bool fuses_gate(const Problem& problem);
 
 /// Whether the output is only written, in 16 bits, and every run of 8 columns is 16 aligned bytes.

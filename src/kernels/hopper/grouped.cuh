@@ -178,7 +178,7 @@ class Grouped {
       constexpr int kHalves = kShape.narrow_short_tiles && kTokens <= kMaxShortRows ? 1 : 2;
       const Tile geometry(p, item.expert, kTokens);
       const int columns[2] = {geometry.row_block(tile, warpgroup, 0) * kSlabRows,
-                              geometry.row_block(tile, warpgroup, 1) * kSlabRows};
+                              geometry.row_block(tile, warpgroup, 1) * kSlabRows + geometry.row_shift(1)};
       const int warp_offset = thread_index() % kWarpgroupSize / kWarpSize * 16;
       const auto scales_for = [&](int half) {
         return ResultScales<kOperands, kTokens>(p.epilogue, item.expert, item.expert, columns[half] + warp_offset,
@@ -205,7 +205,9 @@ class Grouped {
       const SharedAddress staging = staging_of(0);
       if constexpr (kShape.finish == Finish::gated) {
         apply_gate<kTokens / 2>(p.epilogue, halves[0], halves[1]);
-        if (p.stores_lines && p.epilogue.out.type != DType::e4m3)
+        // Only a layer gathers, and its intermediate is aligned. The general epilogue would triple the time to compile.
+        constexpr bool kAlwaysLines = kShape.gathers && !kOperands.scales_token_blocks();
+        if (kAlwaysLines || (p.stores_lines && p.epilogue.out.type != DType::e4m3))
           return LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[0],
                                                                           (2 * tile + warpgroup) * kSlabRows);
         write_rows<kTokens>(halves[0], RowWriter<RowContent::activated>{output, 2 * tile * kSlabRows, 2 * kSlabRows},

@@ -45,7 +45,8 @@ class GroupedFetch {
       };
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
         const auto row = [&](int i) {
-          return SlabRow<kOperands>(p.weights, item.expert, geometry.row_block(tile, i / 2, i % 2), eviction);
+          return SlabRow<kOperands>(p.weights, item.expert, geometry.row_block(tile, i / 2, i % 2), eviction,
+                                    geometry.row_shift(i % 2));
         };
         const SlabRow<kOperands> rows[4] = {row(0), row(1), row(2), row(3)};
         int stage = 0;

@@ -37,8 +37,14 @@ struct GroupedTile {
 
   [[nodiscard]] MATMILL_DEVICE int row_block(int tile, int warpgroup, int half) const {
     if constexpr (kShape.finish == Finish::gated)
-      return paired_row_block<kShape.finish>(params.weights, 2 * tile + warpgroup, half);
+      return 2 * tile + warpgroup + half * (params.epilogue.out_columns / kSlabRows);
     return 2 * (narrow ? tile : 2 * tile + half) + warpgroup;
+  }
+
+  /// How many rows into that slab its rows start. Up's follow the gate's, which may end within one.
+  [[nodiscard]] MATMILL_DEVICE int row_shift(int half) const {
+    constexpr bool kMayShift = kShape.finish == Finish::gated && !kShape.operands.scales_slabs();
+    return kMayShift && half == 1 ? params.epilogue.out_columns % kSlabRows : 0;
   }
 
   [[nodiscard]] MATMILL_DEVICE Slab slab(int slot, int warpgroup, int half) const {

@@ -18,7 +18,7 @@ enum class Finish : int32_t {
   direct,  ///< straight from the registers to a 16-bit output in which every run of 8 columns is 16 aligned bytes
   rows,    ///< the general epilogue
   /// Weights are gate rows and then as many up rows, each a whole number of slabs. The dense kernels then need the
-  /// output of `direct`; the grouped one takes any.
+  /// output of `direct`. The grouped one takes any, and without block scales also quarters of slabs.
   gated,
 };
 

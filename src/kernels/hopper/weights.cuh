@@ -56,14 +56,20 @@ MATMILL_DEVICE void prefetch_weight_map(const WeightSource& source) {
 template <Operands kOperands>
 class SlabRow {
  public:
-  MATMILL_DEVICE SlabRow(const WeightSource& source, int batch, int row_block, Eviction eviction)
-      : source_(source), batch_(batch), row_block_(lesser(row_block, source.row_blocks - 1)), eviction_(eviction) {
+  /// fetch() takes the rows that start `shift` rows into the slab, a multiple of 16.
+  MATMILL_DEVICE SlabRow(const WeightSource& source, int batch, int row_block, Eviction eviction, int shift = 0)
+      : source_(source),
+        batch_(batch),
+        row_block_(lesser(row_block, source.row_blocks - 1)),
+        shift_(shift),
+        eviction_(eviction) {
     if constexpr (kOperands.packed())
       first_ = source.slabs + (int64_t{batch} * source.row_blocks + row_block_) * source.blocks * kSlabBytes;
   }
 
   MATMILL_DEVICE void fetch(SharedAddress to, int block, Barrier done) const {
     if constexpr (kOperands.packed()) {
+      if (shift_ != 0) return fetch_shifted(to, block, done);
       copy_bulk(to, packed_slab(block), kSlabBytes, done, eviction_);
     } else {
       copy_box(to, source_.map, box(block), done, eviction_);
@@ -91,7 +97,25 @@ class SlabRow {
 
   [[nodiscard]] MATMILL_DEVICE BoxOrigin box(int block) const {
     if constexpr (kOperands.w_transposed) return {row_block_ * kPanelBytes, block * kSlabRows, batch_};
-    return {block * kPanelBytes, row_block_ * kSlabRows, batch_};
+    return {block * kPanelBytes, row_block_ * kSlabRows + shift_, batch_};
+  }
+
+  /// A packed slab consists of arrays in which each 16 rows have a contiguous quarter. Each array's later quarters
+  /// come first, and the rest from the slab below.
+  MATMILL_DEVICE void fetch_shifted(SharedAddress to, int block, Barrier done) const {
+    constexpr packed::SlabLayout kLayout = kOperands.slab_layout();
+    constexpr int kCodeArrayBytes = kWarpgroupSize * 16;
+    const auto* own = static_cast<const uint8_t*>(packed_slab(block));
+    const uint8_t* below = own + (row_block_ + 1 < source_.row_blocks ? int64_t{source_.blocks} * kSlabBytes : 0);
+    MATMILL_ROLLED
+    for (int start = 0, end; start < kSlabBytes; start = end) {
+      end = start < kLayout.code_bytes    ? start + kCodeArrayBytes
+            : start == kLayout.code_bytes ? kLayout.zero_points_start()
+                                          : kSlabBytes;
+      const int skipped = (end - start) / kSlabRows * shift_;
+      copy_bulk(to + start, own + start + skipped, end - start - skipped, done, eviction_);
+      copy_bulk(to + end - skipped, below + start, skipped, done, eviction_);
+    }
   }
 
   [[nodiscard]] MATMILL_DEVICE const void* packed_slab(int block) const {
@@ -101,6 +125,7 @@ class SlabRow {
   const WeightSource& source_;
   int batch_;
   int row_block_;
+  int shift_;
   Eviction eviction_;
   const uint8_t* first_ = nullptr;
 };

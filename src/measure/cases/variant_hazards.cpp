@@ -69,7 +69,7 @@ void add_layer_variants(const Case& given, Cases& cases) {
   if (base.format == fp8_tensor || base.format == fp8_row) add([](Case& c) { c.static_scales = true; });
   if (base.format == int4) add([](Case& c) { c.variant.down_group_size = 32; });
   if (base.format == nvfp4_a16) add([](Case& c) { c.w.tensor_scale_per_row = true; });
-  for (const int64_t intermediate : {48, 96}) add([&](Case& c) { c.n = 2 * intermediate; });
+  for (const int64_t intermediate : {48, 96, 144}) add([&](Case& c) { c.n = 2 * intermediate; });
 }
 
 Cases layer_variants(bool small) {
@@ -79,6 +79,17 @@ Cases layer_variants(bool small) {
       add_layer_variants(layer(format, Activation::swiglu, tokens), cases);
     cases.push_back(layer(format, Activation::relu2, 7, 80));
     cases.push_back(varied(layer_case(format, 3, 100, 20, random_routing(6, 2, 3, 1))));
+  }
+  // Up's rows start a quarter, a half and three quarters into a slab, in each layout of one.
+  const std::vector<int32_t> rows = {3, 0, small ? 5 : 140, 40};
+  for (const int64_t width : {208, 32, 112}) {
+    for (const Format format : {bf16, fp8_row, fp8_a16, int4, mxfp4_a16, mxfp8_a16}) {
+      cases.push_back(with(varied(grouped_case(format, Grouping::offsets, rows, 2 * width, 384)), [](Case& c) {
+        c.epilogue.activation = Activation::swiglu;
+        c.bias_type = DType::f32;
+        c.asymmetric = true;
+      }));
+    }
   }
   for (const Format format : {nvfp4_a16, nvfp4}) {
     for (const int64_t m : {3, small ? 20 : 700}) {
