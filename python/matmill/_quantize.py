@@ -214,10 +214,20 @@ def _conform(part: Tensor, shape: list[int]) -> Tensor:
     return part.view(shape) if same_but_for_ones and list(part.shape) != shape else part
 
 
+def _in_aligned_rows(values: Tensor) -> Tensor:
+    """The kernels would copy any other weight on every call."""
+    padding = -values.shape[-1] % (16 // values.element_size()) if values.dim() >= 2 else 0
+    if padding == 0:
+        return values.contiguous()
+    *stack, columns = values.shape
+    return values.new_zeros(*stack, columns + padding)[..., :columns].copy_(values)
+
+
 def pack(w: Tensor, *, out: Tensor | None = None) -> Tensor:
     """A weight in the layout in which it multiplies fastest.
 
-    A 4-bit weight is rearranged, and the result replaces it. Any other weight only has its rows made contiguous.
+    A 4-bit weight is rearranged, and the result replaces it. Any other weight only has its rows made contiguous, and
+    moved apart if they would not start on multiples of 16 bytes.
 
     Args:
         out: An earlier result for a weight of the same shape and format, to refill in place.
@@ -229,10 +239,12 @@ def pack(w: Tensor, *, out: Tensor | None = None) -> Tensor:
             raise ValueError(f"out has shape {list(out.shape)}; it must be w's, {list(w.shape)}")
         return out.copy_(w)
     if not isinstance(w, QuantizedTensor):
-        return w.contiguous()
+        return _in_aligned_rows(w)
     if w.packed:
         return w
     stored = operand_of("w", w)
     if not ENCODINGS[w.format].packs:
-        return QuantizedTensor([part.contiguous() for part in stored.parts], w.shape, stored.layout, w.dtype)
+        codes, *scales = stored.parts
+        parts = [_in_aligned_rows(codes), *(part.contiguous() for part in scales)]
+        return QuantizedTensor(parts, w.shape, stored.layout, w.dtype)
     return packed(w)

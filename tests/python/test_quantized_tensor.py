@@ -191,3 +191,14 @@ def with_short_scales():
 def test_a_bad_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8-row", "fp8-block"])
+def test_pack_moves_rows_to_aligned_addresses(device, format):
+    plain, x = normal(3, 24, 203, device=device), normal(3, 5, 203, device=device)
+    w = plain if format == "bf16" else matmill.quantize(plain, format)
+    packed = matmill.pack(w)
+    values = packed if format == "bf16" else packed.codes
+    assert values.shape == plain.shape
+    assert values.stride() == (24 * 208, 208, 1)
+    assert torch.equal(matmill.matmul(x, packed.mT), matmill.matmul(x, w.mT))
