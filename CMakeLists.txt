@@ -3,6 +3,7 @@ project(matmill VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Matrix multiplications for large language models")
 
 option(MATMILL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+set(MATMILL_SHIPPED_KERNELS all CACHE STRING "Which kernels a package carries compiled: all or default")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -60,14 +61,14 @@ add_executable(matmill_command src/cli/main.cpp)
 set_target_properties(matmill_command PROPERTIES OUTPUT_NAME matmill)
 target_link_libraries(matmill_command PRIVATE matmill_internal)
 
-# The default kernels, compiled, where the library and the command look for them first.
+# Kernels, compiled, where the library and the command look for them first.
 set(shipped_kernels_dir ${PROJECT_BINARY_DIR}/matmill-kernels)
 add_executable(matmill_ship_kernels EXCLUDE_FROM_ALL tools/ship_kernels.cpp $<TARGET_OBJECTS:matmill_objects>)
 target_link_libraries(matmill_ship_kernels PRIVATE matmill_settings)
 add_custom_target(matmill_shipped_kernels
   COMMAND ${CMAKE_COMMAND} -E rm -rf ${shipped_kernels_dir}
-  COMMAND matmill_ship_kernels ${shipped_kernels_dir}
-  COMMENT "Compiling the default kernels" VERBATIM)
+  COMMAND matmill_ship_kernels ${shipped_kernels_dir} ${MATMILL_SHIPPED_KERNELS}
+  COMMENT "Compiling the kernels that ship" VERBATIM)
 
 if(SKBUILD)
   include(cmake/wheel.cmake)
