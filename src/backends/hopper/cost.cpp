@@ -31,6 +31,15 @@ double memory_ns(const Sizes& sizes, bool rereads, const CostModel& model) {
   return weight_bytes(sizes) / (model.memory_share * sizes.memory_gbps) * (rereads ? 1 + model.reread : 1);
 }
 
+/// The streaming kernel takes its tiles of tokens in turn. Those that run in different waves each read a weight from
+/// memory, unless L2 holds it.
+double streamed_memory_ns(const Sizes& sizes, double token_tiles, double waves, const CostModel& model) {
+  constexpr double kMostCachedBytes = 48 << 20;
+  const bool is_cached = weight_bytes(sizes) / real(sizes.batches) <= kMostCachedBytes;
+  const double passes = is_cached ? 1 : std::min(token_tiles, waves / real(sizes.batches));
+  return std::max(memory_ns(sizes, token_tiles > 1, model), passes * memory_ns(sizes, false, model));
+}
+
 /// Of memory's time, the part that passes before the previous kernel ends. `blocks` each read other weights.
 double hidden_share(const StreamConfig& config, int64_t blocks, const Sizes& sizes, const CostModel& model) {
   if (!prefetches_deeply(sizes)) return 0;
@@ -113,7 +122,7 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
   const double issue = model.issue_stage + model.issue_copy * shape.depth * (shape.row_groups + operands.panels());
   const double awaited = 1 - hidden_share(config, grid / y, sizes, model);
   const double main_loop =
-      combined({memory_ns(sizes, y > 1, model) * awaited, real(grid * stages) * stage_bytes / model.l2_rate,
+      combined({streamed_memory_ns(sizes, y, waves, model) * awaited, real(grid * stages) * stage_bytes / model.l2_rate,
                 load * real(stages) * stage_bytes / model.sm_rate, waves * real(stages) / config.stages * model.latency,
                 waves * real(stages) * issue, load * slabs * tensor * slowdown(real(grid), sizes, model),
                 load * slabs * lanes, waves * real(ceil_div(stages, shape.k_groups)) * stage_chain},
