@@ -42,6 +42,7 @@ def test_opcheck_passes_for_every_operator(device):
             torch.library.opcheck(op, arguments)  # which cannot compare FP8 inputs
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_m(device):
     plain, stack = normal(128, 256, device=device), normal(2, 128, 256, device=device)
     int4, block = matmill.pack(encode(plain, "int4")), encode(plain, "fp8-block")
@@ -67,14 +68,12 @@ def test_one_graph_serves_every_m(device):
             matmill.linear(x, rotated, format="mxfp4"),
         )
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(forward, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(forward, fullgraph=True, dynamic=True)
     for m in (5, 16, 33, 300):
         x, _, _, ids, weights = layer_arguments(None, device, m)
         arguments = (x, int4, torch.tensor([0, 2, m], device=device).int(), ids, weights, 100)
         for index, (got, expected) in enumerate(zip(compiled(*arguments), forward(*arguments), strict=True)):
             assert torch.equal(got, expected), (m, index)
-    assert counter.frame_count == 1
 
 
 def test_quantizing_and_packing_compile():
