@@ -54,9 +54,9 @@ def moe(
     flags = batch_invariant, constant_weights, fast_accumulation
     gate_up_order = down_order = None
     if isinstance(w_gate_up, ReorderedWeight):
-        w_gate_up, gate_up_order = w_gate_up.weight, w_gate_up.column_order
+        gate_up_order, w_gate_up = w_gate_up.column_order, w_gate_up.weight
     if isinstance(w_down, ReorderedWeight):
-        w_down, down_order = w_down.weight, w_down.column_order
+        down_order, w_down = w_down.column_order, w_down.weight
     optional = expert_map, gate_up_bias, down_bias, activation_amax, gate_up_order, down_order
     keywords = ("moe", out_dtype, format, backend, max_sms, activation, weights_on_input, *flags)
     result, lesson = _repeats.attempt(keywords, (x, w_gate_up, w_down, topk_ids, topk_weights, *optional), out)

@@ -13,7 +13,7 @@ from matmill._native.formats import ENCODING_NAMES, ENCODINGS, FOUR_BIT
 from matmill._native.layout import TYPE_NAMES, Layout, check_parts
 from matmill._native.options import Recipe, int4_layout, target_layout
 from matmill._ops import quantize as operators
-from matmill._ops.cast import LOG_SHAPE, write_log
+from matmill._ops.cast import LOG_SHAPE, is_in_backward, repeatable, write_log
 from matmill._ops.dispatch import records_gradient
 from matmill._tensor import QuantizedTensor, operand_of, packed
 
@@ -36,6 +36,7 @@ class DelayedScaling(torch.nn.Module):
     scale: Tensor
     amax_history: Tensor
     _log: Tensor  # lets a layer repeat its recent casts
+    _is_for_forward = False  # whether quantize() has used it outside a backward pass
 
     def __init__(
         self,
@@ -86,7 +87,16 @@ class DelayedScaling(torch.nn.Module):
     def _follow(self, other: "DelayedScaling") -> None:
         """Takes another state's latest cast for a step of its own."""
         write_log(self._log, other._log[0])
-        quantize(other.amax_history[None, :1].clone(), "fp8-tensor", delayed=self)
+        operators.quantize_delayed(other.amax_history[None, :1], Layout("fp8-tensor", "e4m3").text(), *self._state())
+
+    def _state_for(self, t: Tensor) -> tuple[Tensor, Tensor, int, bool]:
+        """A state that only backward passes use is for gradients, whose casts are never repeats."""
+        if torch.compiler.is_compiling() or self.scale.numel() > 1 or t.device != self.scale.device:
+            return self._state()
+        self._is_for_forward |= not is_in_backward()
+        if not self._is_for_forward:
+            return self._state()
+        return *repeatable(self.scale, self.amax_history, self._log, t), self.margin, self.most_recent
 
     def _state(self) -> tuple[Tensor, Tensor, int, bool]:
         return self.scale, self.amax_history, self.margin, self.most_recent
@@ -142,7 +152,7 @@ def quantize(
     elif format != "fp8-tensor" or amax is not None or recipe.text() != Recipe().text():
         raise ValueError("delayed applies only to fp8-tensor, without amax, a scale_rule or other rounding")
     else:
-        parts = list(operators.quantize_delayed(source, layout.text(), *delayed._state()))
+        parts = list(operators.quantize_delayed(source, layout.text(), *delayed._state_for(source)))
     return QuantizedTensor(parts, source.shape, layout.text(), t.dtype, drops_gradient=records_gradient(t))
 
 

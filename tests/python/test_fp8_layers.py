@@ -136,6 +136,19 @@ def test_checkpointing_changes_nothing_when_compiled(device, fp8, compiles_check
     assert_same_step(repeated, direct)
 
 
+def test_quantize_repeats_a_delayed_cast_and_still_records_gradients():
+    def run(wrap):
+        forward, backward, w = matmill.DelayedScaling(4), matmill.DelayedScaling(4), torch.ones(8, requires_grad=True)
+        w.register_hook(lambda grad: matmill.quantize(grad[None], "fp8-tensor", delayed=backward).dequantize()[0])
+        for size in (1, 9, 3):
+            x = size * torch.arange(32.0).view(4, 8)
+            wrap(lambda x: matmill.quantize(x, "fp8-tensor", delayed=forward).dequantize() * w, x).sum().backward()
+        assert forward.amax_history.count_nonzero() == backward.amax_history.count_nonzero() == 3
+        return w.grad
+
+    assert torch.equal(run(partial(checkpoint, use_reentrant=False)), run(lambda function, x: function(x)))
+
+
 @pytest.mark.parametrize("fp8", RECIPES)
 def test_layers_share_an_inputs_cast_while_it_is_fresh(device, fp8, monkeypatch):
     layers = nn.ModuleList(matmill.nn.Linear(64, 32, fp8=fp8, device=device) for _ in range(3))
@@ -179,6 +192,18 @@ def test_weight_gradients_accumulate_in_float32(device, fp8):
     layer(x).backward(grad)
     assert relative_error(layer.main_grad - 4096, 2 * first) < 0.01
     assert layer.weight.grad is None
+
+
+def test_a_compiled_layer_updates_its_scales_and_its_main_grad(device):
+    torch.compiler.reset()
+    eager, compiled = (stack("delayed", device, 1)[0] for _ in range(2))
+    compiled.compile(fullgraph=True)
+    inputs = [(size * torch.randn(24, 64)).to(device).requires_grad_() for size in (1, 3, 2)]
+    for layer in (eager, compiled):
+        layer.main_grad = torch.zeros_like(layer.weight)
+        one_after_another(layer, inputs)
+    assert relative_error(compiled.main_grad, eager.main_grad) < 1e-6
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
 def test_second_derivatives_are_refused():

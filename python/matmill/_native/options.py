@@ -104,7 +104,7 @@ def checked_options(
         check_choice("backend", backend, abi.BACKENDS)
     swiglu = Options().swiglu
     if isinstance(activation, Swiglu):
-        activation, swiglu = "swiglu", _swiglu_text(activation)
+        swiglu, activation = _swiglu_text(activation), "swiglu"
     if activation is not None:
         check_choice("activation", activation, abi.ACTIVATIONS[1:])
     if max_sms is not None and not isinstance(max_sms, int):

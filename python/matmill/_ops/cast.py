@@ -91,17 +91,22 @@ def _cast_delayed(
     log: Tensor | None,
     layer_input: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """With a log, this is a cast of a forward pass. One that runs inside a backward pass is being repeated for
-    activation checkpointing: it must use the first one's scale, and is no new step."""
+    """With a log, this is a cast of a forward pass."""
     if log is not None and layer_input is not None:
-        samples = layer_input.reshape(-1)[:: layer_input.numel() // _SAMPLES + 1].float()
-        if is_in_backward():
-            scale, amax_history = _logged_state(log, samples).split(1)
-        else:
-            write_log(log, samples, log[0, len(samples) : _SAMPLES], scale, amax_history[:1])
+        scale, amax_history = repeatable(scale, amax_history, log, layer_input)
     parts = _run(t, text, delayed_options(t, scale, amax_history, margin, most_recent))
     torch.autograd.graph.increment_version((scale, amax_history))
     return tuple(parts)
+
+
+def repeatable(scale: Tensor, amax_history: Tensor, log: Tensor, witness: Tensor) -> tuple[Tensor, Tensor]:
+    """The state for a cast of a forward pass. One that runs inside a backward pass is being repeated for activation
+    checkpointing: it must use the first one's scale, and is no new step, so it gets a copy from the log."""
+    samples = witness.reshape(-1)[:: witness.numel() // _SAMPLES + 1].float()
+    if is_in_backward():
+        return _logged_state(log, samples).split(1)
+    write_log(log, samples, log[0, len(samples) : _SAMPLES], scale, amax_history[:1])
+    return scale, amax_history
 
 
 def write_log(log: Tensor, *row: Tensor) -> None:

@@ -48,17 +48,16 @@ class Fp8Product(torch.autograd.Function):
         main_grad: Tensor | None,
     ) -> Tensor:
         recipe = RECIPES[fp8]
-        kept_x, kept_w = x_parts[2:] if w.requires_grad else [], w_parts[2:] if x.requires_grad else []
-        ctx.save_for_backward(*kept_x, *kept_w)
+        ctx.save_for_backward(*x_parts[2:], *w_parts[2:])
         ctx.fp8, ctx.grad_scaling, ctx.main_grad = fp8, grad_scaling, main_grad
         ctx.dtypes = x.dtype, w.dtype, None if bias is None else bias.dtype
         return product(_call(recipe.x.operand(*x_parts[:2]), recipe.w.operand(*w_parts[:2]), dtype, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("an FP8 layer's gradients have no gradients; leave out create_graph, or use fp8=None")
         if not torch.compiler.is_compiling():
+            if torch.is_grad_enabled():
+                raise RuntimeError("an FP8 layer has no second derivatives; leave out create_graph, or use fp8=None")
             _shared_input.forget()
         recipe, saved = RECIPES[ctx.fp8], ctx.saved_tensors
         wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]

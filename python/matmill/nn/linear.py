@@ -111,5 +111,5 @@ class Linear(torch.nn.Linear):
 def _cast(t: Tensor, how: Cast, scaling: DelayedScaling | None, layer_input: Tensor) -> list[Tensor]:
     if scaling is None:
         return cast(t, how.text())
-    text = how._replace(both_ways=True).text()
-    return list(cast_delayed(t, text, *scaling._state(), scaling._log, layer_input))
+    parts = cast_delayed(t, how._replace(both_ways=True).text(), *scaling._state(), scaling._log, layer_input)
+    return list(parts if how.both_ways else parts[:2])
