@@ -20,8 +20,12 @@ Bound element_bound(const Quantizer& quantizer) {
   return {.radial = (clips ? 2 : 1) * kSlack};
 }
 
-/// Scales that are too large would pass element_bound(). On normal data right ones give 0.027, and 0.08 to 0.145.
-double most_relative_error(const Quantizer& quantizer) { return is_fp8(quantizer.encoding) ? 0.03 : 0.16; }
+/// Scales that are too large would pass element_bound(). On normal data right ones give 0.027 for FP8, or 0.029 where
+/// they clip, and 0.08 to 0.145 for 4 bits.
+double most_relative_error(const Quantizer& quantizer) {
+  if (!is_fp8(quantizer.encoding)) return 0.16;
+  return quantizer.rule == ScaleRule::ocp_floor ? 0.033 : 0.03;
+}
 
 /// Powers of four, whose roots are exact.
 std::vector<float> draw_importance(const Case& spec) {
