@@ -40,9 +40,9 @@ list(REMOVE_ITEM library_sources ${command_sources})
 list(FILTER command_sources EXCLUDE REGEX "/src/cli/main\\.cpp$")
 add_library(matmill_objects OBJECT ${library_sources} ${embedded_headers_source})
 target_link_libraries(matmill_objects PRIVATE matmill_settings)
-# The CPU's inner loops are several times slower below -O3.
+# The CPU's inner loops are several times slower below -O3, or where comparisons are assumed to trap.
 set_property(SOURCE src/backends/cpu/panel_product.cpp src/quantize/cpu/decode.cpp src/quantize/cpu/quantize.cpp
-             PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+             PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3> -fno-trapping-math)
 
 # The public library.
 add_library(matmill SHARED $<TARGET_OBJECTS:matmill_objects>)

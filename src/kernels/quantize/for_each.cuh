@@ -4,6 +4,13 @@
 
 #include "kernels/simt.cuh"
 
+#ifdef __CUDACC__
+#define MATMILL_SIDE_BY_SIDE MATMILL_UNROLL
+#else
+// The host's compiler turns a short loop into vectors only if it has not unrolled it first.
+#define MATMILL_SIDE_BY_SIDE _Pragma("GCC unroll 1")
+#endif
+
 namespace matmill::kernels {
 
 struct JobSize {

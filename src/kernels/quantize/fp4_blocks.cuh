@@ -69,7 +69,7 @@ MATMILL_HD float nearest_e2m1(float size) {
 /// Adds a run's weighted squared errors, in units of its scale. Without `clips`, scaled values must be below 7.
 MATMILL_HD float add_scaled_errors(float total, const Fp4Run& run, float multiplier, bool clips) {
   float errors[kRun];
-  MATMILL_UNROLL
+  MATMILL_SIDE_BY_SIDE
   for (int i = 0; i < kRun; ++i) {
     const float size = exact_mul(magnitude(run.values[i]), multiplier);
     errors[i] = exact_add(nearest_e2m1(clips ? lesser(size, 6.0F) : size), -size);

@@ -53,16 +53,16 @@ struct SearchInt4 {
   /// Some candidates, with their errors so far in units of their own steps.
   struct Trials {
     float multipliers[kAtOnce];
-    float lowest[kAtOnce];
+    float middles[kAtOnce];  ///< of the codes' values
     float errors[kAtOnce];
 
     MATMILL_HD void add(float value, float weight) {
       constexpr float kAnchor = 0x1.8p23F;  // its last bit is worth 1
-      MATMILL_UNROLL
+      MATMILL_SIDE_BY_SIDE
       for (int i = 0; i < kAtOnce; ++i) {
-        const float scaled = exact_mul(value, multipliers[i]);
-        const float clipped = lesser(greater(scaled, lowest[i]), lowest[i] + 15);
-        const float error = exact_add(exact_add(exact_add(clipped, kAnchor), -kAnchor), -scaled);
+        // Mirrored about their middle, and moved by half a step, the codes are the integers 1 to 8.
+        const float place = exact_add(magnitude(exact_add(exact_mul(value, multipliers[i]), -middles[i])), 0.5F);
+        const float error = exact_add(exact_add(exact_add(lesser(place, 8.0F), kAnchor), -kAnchor), -place);
         errors[i] = exact_add(errors[i], exact_mul(exact_mul(error, error), weight));
       }
     }
@@ -87,12 +87,14 @@ struct SearchInt4 {
       for (int i = 0; i < kAtOnce; ++i) {
         const Scaling scaling = candidate(range, first + i);
         trials.multipliers[i] = scaling.multiplier;
-        trials.lowest[i] = static_cast<float>(-scaling.zero_point);
+        trials.middles[i] = 7.5F - static_cast<float>(scaling.zero_point);
       }
       group.for_each_chunk([&](Cursor at, const AnyChunk& chunk, int64_t col) {
         const float* weights = recipe.importance.from(group.batch, col);
         MATMILL_UNROLL
-        for (int i = 0; i < kChunk; ++i) trials.add(chunk[i], weights != nullptr && i < at.cols ? weights[i] : 1.0F);
+        for (int i = 0; i < kChunk; ++i) {
+          if (i < at.cols) trials.add(chunk[i], weights == nullptr ? 1.0F : weights[i]);
+        }
       });
       MATMILL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
