@@ -117,13 +117,15 @@ def quantize(
     square_blocks: bool = False,
     amax: Tensor | None = None,
     delayed: DelayedScaling | None = None,
+    importance: Tensor | None = None,
 ) -> QuantizedTensor:
     """Quantizes a matrix, or a stack of experts, along its rows. The CPU and every GPU give the same bits.
 
     Args:
-        format: fp8-tensor, fp8-row, fp8-group (1x128), fp8-block (128x128), int4, nvfp4 or mxfp4.
-        scale_rule: For nvfp4, Four Over Six by mse (the default), mae or abs_max, or static_6 or static_4. For mxfp4,
-            static_6 (the default), static_4 or ocp_floor. For FP8 rows and blocks, ue8m0 or deepgemm_2025.
+        format: fp8-tensor, fp8-row, fp8-group (1x128), fp8-block (128x128), int4, nvfp4, mxfp4 or mxfp8.
+        scale_rule: For nvfp4, Four Over Six by mse (the default), mae or abs_max, or static_6 or static_4. For mxfp4
+            and mxfp8, static_6 (the default), static_4 or ocp_floor. For FP8 rows and blocks, ue8m0 or deepgemm_2025.
+            For nvfp4, mxfp4 and int4 also search: of several scales, each block takes the one with the least error.
         fp8_dtype: torch.float8_e4m3fn or torch.float8_e5m2.
         group_size: For int4: 32, 64, 128, or 0 for a whole row.
         asymmetric: For int4: use zero points.
@@ -134,6 +136,8 @@ def quantize(
         square_blocks: For nvfp4 and mxfp4: 16x16 (32x32) values share a scale.
         amax: For nvfp4 and fp8-tensor: a float32 for each matrix, used instead of its largest magnitude.
         delayed: For fp8-tensor: cast with this state's scale, and update the state.
+        importance: For the search: how much a squared error counts in each column, such as the mean square of the
+            layer's inputs. float32 [k], or [experts, k] for a stack; finite and not negative.
     """
     check_tensor("t", t)
     if isinstance(t, QuantizedTensor):
@@ -145,15 +149,21 @@ def quantize(
     check_choice("rounding", rounding, abi.ROUNDINGS)
     layout = target_layout(format, t.dtype, recipe, fp8_dtype, group_size, asymmetric)
     source = t.detach().mT if transpose else t.detach()
-    if amax is not None:
-        check_tensor("amax", amax, (torch.float32,))
+    amax, importance = _optional_floats("amax", amax), _optional_floats("importance", importance)
     if delayed is None:
-        parts = operators.quantize(source, layout.text(), recipe.text(), seed, None if amax is None else amax.detach())
-    elif format != "fp8-tensor" or amax is not None or recipe.text() != Recipe().text():
-        raise ValueError("delayed applies only to fp8-tensor, without amax, a scale_rule or other rounding")
+        parts = operators.quantize(source, layout.text(), recipe.text(), seed, amax, importance)
+    elif format != "fp8-tensor" or amax is not None or importance is not None or recipe.text() != Recipe().text():
+        raise ValueError("delayed applies only to fp8-tensor, without amax, importance, a scale_rule or other rounding")
     else:
         parts = list(operators.quantize_delayed(source, layout.text(), *delayed._state_for(source)))
     return QuantizedTensor(parts, source.shape, layout.text(), t.dtype, drops_gradient=records_gradient(t))
+
+
+def _optional_floats(name: str, values: Tensor | None) -> Tensor | None:
+    if values is None:
+        return None
+    check_tensor(name, values, (torch.float32,))
+    return values.detach()
 
 
 def wrap(
@@ -173,8 +183,8 @@ def wrap(
 
     Args:
         codes: FP8 values, or uint8 with column 2i in the low nibble of byte i.
-        scales: Multipliers, one for each block: float32 for FP8, float16 or bfloat16 for int4, float8_e4m3fn for
-            nvfp4, and uint8 or float8_e8m0fnu for mxfp4. Dimensions of size 1 may be left out.
+        scales: Multipliers, one for each block: float16 or bfloat16 for int4, float8_e4m3fn for nvfp4, uint8 or
+            float8_e8m0fnu for mxfp4 and mxfp8, and otherwise float32. Dimensions of size 1 may be left out.
         format: As for quantize().
         zero_points: For asymmetric int4: uint8, shaped like the scales.
         group_size: For int4.
@@ -236,8 +246,8 @@ def _in_aligned_rows(values: Tensor) -> Tensor:
 def pack(w: Tensor, *, out: Tensor | None = None) -> Tensor:
     """A weight in the layout in which it multiplies fastest.
 
-    A 4-bit weight is rearranged, and the result replaces it. Any other weight only has its rows made contiguous, and
-    moved apart if they would not start on multiples of 16 bytes.
+    A 4-bit or mxfp8 weight is rearranged, and the result replaces it. Any other weight only has its rows made
+    contiguous, and moved apart if they would not start on multiples of 16 bytes.
 
     Args:
         out: An earlier result for a weight of the same shape and format, to refill in place.

@@ -6,12 +6,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import matmill
+from specified import decode
 
 GOLDEN = Path(os.environ.get("MATMILL_SHARED_DIR") or Path(__file__).parents[3] / "shared") / "golden" / "checkpoints"
 LAYOUTS = sorted(path.parent.name for path in GOLDEN.glob("*/model.safetensors"))
 needs_golden = pytest.mark.skipif(not LAYOUTS, reason=f"{GOLDEN} is missing; set MATMILL_SHARED_DIR")
 
-ENCODINGS = ["fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4"]
+ENCODINGS = ["fp8-tensor", "fp8-row", "fp8-group", "fp8-block", "int4", "nvfp4", "mxfp4", "mxfp8"]
 # A problem format, and the encodings of its x and w.
 FORMATS = [
     ("bf16", None, None),
@@ -24,6 +25,8 @@ FORMATS = [
     ("fp8-a16", None, "fp8-row"),
     ("nvfp4-a16", None, "nvfp4"),
     ("mxfp4-a16", None, "mxfp4"),
+    ("mxfp8", "mxfp8", "mxfp8"),
+    ("mxfp8-a16", None, "mxfp8"),
 ]
 
 
@@ -36,7 +39,7 @@ def encode(t, encoding):
 
 
 def exact(t):
-    return (t.dequantize(torch.float32) if isinstance(t, matmill.QuantizedTensor) else t).detach().double()
+    return (decode(t).to(t.device) if isinstance(t, matmill.QuantizedTensor) else t).detach().double()
 
 
 def assert_product(out, a, b, bias=None):

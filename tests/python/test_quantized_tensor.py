@@ -35,7 +35,7 @@ def test_a_tensor_moves_packs_and_saves(device, encoding):
     assert 0.01 < relative_error(q.cpu(), t) < (0.03 if "fp8" in encoding else 0.13)
     assert same(q, matmill.quantize(t, encoding).to(device))
     packed = matmill.pack(q)
-    assert packed.packed == ("fp8" not in encoding)
+    assert packed.packed == (not encoding.startswith("fp8"))
     assert torch.equal(packed.unpack().codes.view(torch.uint8), q.codes.view(torch.uint8))
     for variant in (packed, packed.cpu(), copy.deepcopy(packed), saved_and_loaded(packed), q.mT.mT):
         assert same(variant, q)

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from matmill._arguments import check_devices, check_memory, check_tensor
+from matmill._arguments import check_devices, check_memory, check_shape, check_tensor
 from matmill._native import abi
 from matmill._native.device import context, ordinal
 from matmill._native.layout import VIEW_NAMES, Operand, allocate, c_tensor, cached_layout, plain
@@ -53,13 +53,21 @@ def run_quantizer(t: Tensor, text: str, options: abi.QuantizeOptions, new_target
     return quantizer.run(t, options)
 
 
-def quantize(t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None) -> list[Tensor]:
+def quantize(
+    t: Tensor, layout: str, recipe: str, seed: int, amax: Tensor | None, importance: Tensor | None = None
+) -> list[Tensor]:
     options = parse_recipe(recipe).in_c()
     options.seed = seed
     if amax is not None:
         _check_per_matrix("amax", amax, t)
         amax = amax.contiguous()
         options.amax = amax.data_ptr()
+    if importance is not None:
+        options.importance_per_batch = importance.dim() == 2 and t.dim() == 3
+        check_shape("importance", importance, [len(t), t.shape[-1]] if options.importance_per_batch else [t.shape[-1]])
+        _check_floats("importance", importance, t)
+        importance = importance.contiguous()
+        options.importance = importance.data_ptr()
     return _quantize(t, layout, options)
 
 
@@ -114,10 +122,14 @@ def convert(function: str, source: Operand, target: Operand) -> list[Tensor]:
     return target.parts
 
 
-def _check_per_matrix(name: str, values: Tensor, t: Tensor, each: int = 1) -> None:
+def _check_floats(name: str, values: Tensor, t: Tensor) -> None:
     check_tensor(name, values, (torch.float32,))
     check_devices(t.device, **{name: values})
     check_memory(name, values)
+
+
+def _check_per_matrix(name: str, values: Tensor, t: Tensor, each: int = 1) -> None:
+    _check_floats(name, values, t)
     count = each * (len(t) if t.dim() == 3 else 1)
     if values.numel() != count:
         raise ValueError(f"{name} has {values.numel()} elements; a tensor of shape {list(t.shape)} needs {count}")

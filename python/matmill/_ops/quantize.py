@@ -22,7 +22,7 @@ def _fake_repack(parts: list[Tensor], shape: list[int], layout: str) -> list[Ten
 
 quantize = define(
     "quantize",
-    "(Tensor t, str layout, str recipe, SymInt seed, Tensor? amax) -> Tensor[]",
+    "(Tensor t, str layout, str recipe, SymInt seed, Tensor? amax, Tensor? importance=None) -> Tensor[]",
     conversions.quantize,
     _fake_quantize,
 )
