@@ -37,6 +37,8 @@ Catalog::Catalog(Arrays arrays, Quantization quantization, std::string origin)
     if (holds_plain_values(array.dtype)) continue;
     if (is_among(leaf_of(name), {"weight", "weight_packed", "qweight"})) add_layer(prefix_of(name), leaf_of(name));
     if (name.ends_with("_blocks") || name.ends_with(".blocks")) add_expert_blocks(name.substr(0, name.rfind("blocks")));
+    if (is_among(array.dtype, {"F8_E4M3", "F8_E5M2"}) && array.shape.size() == 3 && name.ends_with("_proj"))
+      add_fp8_stack(name);
   }
   for (const auto& [name, array] : arrays_) {
     const bool is_float = holds_plain_values(array.dtype) || array.dtype.starts_with("F8_");
@@ -67,6 +69,15 @@ void Catalog::add_layer(const std::string& prefix, const std::string& codes_name
   for (auto at = arrays_.lower_bound(prefix); at != arrays_.end() && at->first.starts_with(prefix); ++at) {
     if (is_weight_scale(at->first.substr(prefix.size()))) parts_.insert(at->first);
   }
+}
+
+void Catalog::add_fp8_stack(const std::string& name) {
+  const std::string scale_name = arrays_.contains(name + "_scale") ? "_scale" : "_scale_inv";
+  add(name, [=](const Catalog& self) {
+    Layer layer(self.arrays_, self.quantization_, name);
+    return load_fp8_stack(layer, scale_name);
+  });
+  parts_.insert({name, name + scale_name});
 }
 
 /// gpt-oss's layout, under Transformers' names or OpenAI's.

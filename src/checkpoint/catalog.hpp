@@ -24,6 +24,7 @@ class Catalog {
 
   void add(const std::string& name, Recipe recipe);
   void add_layer(const std::string& prefix, const std::string& codes_name);
+  void add_fp8_stack(const std::string& name);
   void add_expert_blocks(const std::string& prefix);
   [[nodiscard]] LoadedWeight load_unquantized(const std::string& name) const;
 

@@ -67,13 +67,26 @@ Encoding fp8_encoding(const Layer& layer, const Array& scales, const Shape& code
            shown(codes), scales.dtype, shown(scales.shape), blocks));
 }
 
-LoadedWeight load_fp8(Layer& layer, const Array& codes, DType type) {
-  const std::string scale_name = layer.scale_name();
+/// Of a stack, whose scales are stacked too.
+Encoding stacked_fp8_encoding(const Layer& layer, const Array& scales, const Shape& codes) {
+  if (scales.shape.empty() || scales.shape[0] != codes[0])
+    layer.refuse(
+        text("its {} FP8 codes have scales {}; only scales for each expert are", shown(codes), shown(scales.shape)));
+  const Array first = {scales.dtype, Shape(scales.shape.begin() + 1, scales.shape.end()),
+                       scales.bytes.substr(0, scales.bytes.size() / codes[0])};
+  if (first.shape == Shape{1, codes[1]} && codes[1] == codes[2] && codes[1] > 1)
+    layer.refuse("it has a scale for each column, which is not");
+  return fp8_encoding(layer, first, {codes[1], codes[2]});
+}
+
+LoadedWeight load_fp8(Layer& layer, const Array& codes, const std::string& scale_name) {
   const Array& scales = layer.at(scale_name);
   if (!holds_exponents(scales) && !float_type(scales.dtype))
     layer.refuse(text("its scales are {}, which is not", scales.dtype));
   require_finite(layer, scale_name, scales);
-  LoadedWeight weight = allocate({.encoding = fp8_encoding(layer, scales, codes.shape), .fp8_type = type}, codes.shape);
+  const Encoding encoding = (codes.shape.size() == 3 ? stacked_fp8_encoding : fp8_encoding)(layer, scales, codes.shape);
+  const DType type = codes.dtype == "F8_E4M3" ? DType::e4m3 : DType::e5m2;
+  LoadedWeight weight = allocate({.encoding = encoding, .fp8_type = type}, codes.shape);
   copy(codes, weight.tensor.values);
   if (is_microscaled(weight.tensor.encoding)) {
     copy(scales, weight.tensor.scales);
@@ -145,7 +158,12 @@ LoadedWeight load_float_codes(Layer& layer, const std::string& codes_name) {
       layer.at("weight_zero_point").bytes.find_first_not_of('\0') != std::string::npos) {
     layer.refuse("it has zero points, and only symmetric FP8 and FP4 are");
   }
-  return is_fp8 ? load_fp8(layer, codes, dtype == "F8_E4M3" ? DType::e4m3 : DType::e5m2) : load_fp4(layer, codes);
+  return is_fp8 ? load_fp8(layer, codes, layer.scale_name()) : load_fp4(layer, codes);
+}
+
+LoadedWeight load_fp8_stack(Layer& layer, const std::string& scale_name) {
+  if (layer.has("_zero_point")) layer.refuse("it has zero points, and only symmetric FP8 is");
+  return load_fp8(layer, layer.at("", layer.at("").dtype, {-1, -1, -1}), scale_name);
 }
 
 LoadedWeight load_mxfp4_blocks(Layer& layer) {

@@ -35,7 +35,8 @@ class Layer {
   [[nodiscard]] const Quantization& quantization() const { return quantization_; }
   [[nodiscard]] const std::string& prefix() const { return prefix_; }
   [[nodiscard]] std::string name() const {
-    return prefix_.empty() ? "the layer" : prefix_.substr(0, prefix_.size() - 1);
+    if (prefix_.empty()) return "the layer";
+    return has("") ? prefix_ : prefix_.substr(0, prefix_.size() - 1);
   }
 
   [[nodiscard]] bool has(const std::string& suffix) const { return arrays_.contains(prefix_ + suffix); }
@@ -70,6 +71,8 @@ LoadedWeight allocate(const Storage& storage, const Shape& shape);
 LoadedWeight load_plain(const StoredArray& array);
 /// FP8, MXFP8, NVFP4 or MXFP4, with its codes in the array named `codes`.
 LoadedWeight load_float_codes(Layer& layer, const std::string& codes);
+/// Experts in one array, as they lie there. The layer's prefix is that array's whole name.
+LoadedWeight load_fp8_stack(Layer& layer, const std::string& scale_name);
 LoadedWeight load_mxfp4_blocks(Layer& layer);
 LoadedWeight load_compressed_int4(Layer& layer);
 LoadedWeight load_gptq(Layer& layer);
