@@ -234,7 +234,7 @@ def _conform(part: Tensor, shape: list[int]) -> Tensor:
     return part.view(shape) if same_but_for_ones and list(part.shape) != shape else part
 
 
-def _in_aligned_rows(values: Tensor) -> Tensor:
+def in_aligned_rows(values: Tensor) -> Tensor:
     """The kernels would copy any other weight on every call."""
     padding = -values.shape[-1] % (16 // values.element_size()) if values.dim() >= 2 else 0
     if padding == 0:
@@ -259,12 +259,12 @@ def pack(w: Tensor, *, out: Tensor | None = None) -> Tensor:
             raise ValueError(f"out has shape {list(out.shape)}; it must be w's, {list(w.shape)}")
         return out.copy_(w)
     if not isinstance(w, QuantizedTensor):
-        return _in_aligned_rows(w)
+        return in_aligned_rows(w)
     if w.packed:
         return w
     stored = operand_of("w", w)
     if not ENCODINGS[w.format].packs:
         codes, *scales = stored.parts
-        parts = [_in_aligned_rows(codes), *(part.contiguous() for part in scales)]
+        parts = [in_aligned_rows(codes), *(part.contiguous() for part in scales)]
         return QuantizedTensor(parts, w.shape, stored.layout, w.dtype)
     return packed(w)

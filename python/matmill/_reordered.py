@@ -1,7 +1,7 @@
 """A weight that was quantized in act-order."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,19 @@ class ReorderedWeight:
     @property
     def shape(self) -> torch.Size:
         return self.weight.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    @property
+    def data(self) -> NoReturn:
+        """Merging an adapter asks for this."""
+        raise TypeError("a weight in act-order cannot be changed in place, since its columns are not the layer's")
 
     def gather(self, x: Tensor) -> Tensor:
         """The x that goes with `weight`."""

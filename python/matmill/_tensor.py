@@ -9,6 +9,7 @@ from torch import Tensor
 
 from matmill._arguments import FLOATS, FP8, check_dtype
 from matmill._native.layout import PART_NAMES, Operand, cached_layout, parse_layout, plain
+from matmill._native.options import Recipe, target_layout
 from matmill._native.plans import key_of
 from matmill._ops import quantize as operators
 from matmill._rotation import unrotate
@@ -87,15 +88,29 @@ class QuantizedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias = self.detach()
+        if not torch.compiler.is_compiling():
+            vars(alias)["_data_of"] = self  # so that `+=` reaches it
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """Tensor's own would change the shape and keep the old codes."""
-        if not isinstance(value, QuantizedTensor):
-            raise TypeError("the data of a quantized tensor must be quantized too; replace the tensor instead")
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.__dict__.update({name: getattr(value, name) for name in _STATE})
+        """Tensor's own would change the shape and keep the old codes. A plain value makes this tensor plain."""
+        if isinstance(value, QuantizedTensor):
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            self.__dict__.update({name: getattr(value, name) for name in _STATE})
+        elif isinstance(self, torch.nn.Parameter):
+            _become(self, torch.nn.Parameter(value.detach(), self.requires_grad))
+        else:
+            _become(self, value.detach())
+
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        """Makes this tensor plain, as merging an adapter must: quantizing again would round a small change away."""
+        total = (self.dequantize() + other).to(self.dtype)
+        for each in (vars(self).pop("_data_of", None), self):
+            if isinstance(each, QuantizedTensor):
+                each.data = total
+        return self
 
     def share_memory_(self) -> "QuantizedTensor":
         for part in _parts(self):  # Tensor's own would read this wrapper's storage, which has no memory
@@ -278,10 +293,52 @@ def _empty_like(q: QuantizedTensor, dtype: torch.dtype | None = None, device: An
     return _map(q, lambda part: torch.empty_like(part, device=device), dtype)
 
 
+def _become(q: QuantizedTensor, value: Tensor) -> None:
+    try:
+        torch.utils.swap_tensors(q, value)
+    except RuntimeError as error:
+        raise RuntimeError(f"{q} cannot become plain while a view, a graph or compiled code refers to it") from error
+
+
+def _quantized_like(q: QuantizedTensor, values: Tensor) -> QuantizedTensor:
+    """By the format's default rule."""
+    layout = cached_layout(q._layout)._replace(packed=False, scale_per_row=False)
+    recipe = Recipe(hadamard=q.rotated)
+    if q.tensor_scale is not None:
+        layout = target_layout(q.format, q.dtype, recipe)
+    moved = values.detach().to(q.device)
+    parts = operators.quantize(moved.mT if q._transposed else moved, layout.text(), recipe.text(), 0, None)
+    return QuantizedTensor(parts, values.shape, layout.text(), q.dtype, q._transposed)
+
+
+def _with_scales_like(q: QuantizedTensor, source: QuantizedTensor) -> QuantizedTensor:
+    """Takes q's divisor, and repeats a scale for the whole matrix if q has one for each row."""
+    wanted, layout, parts = cached_layout(q._layout), cached_layout(source._layout), _parts(source)
+    if layout.format == wanted.format and layout.divisor != wanted.divisor:
+        parts[-1] = (parts[-1].double() * float(wanted.divisor) / float(layout.divisor)).float()
+        layout = layout._replace(divisor=wanted.divisor)
+    by_rows = layout._replace(scale_per_row=True) if layout.format == "nvfp4" else layout._replace(format="fp8-row")
+    has_one_scale = layout.format in ("nvfp4", "fp8-tensor") and not layout.scale_per_row
+    if has_one_scale and (by_rows.format, by_rows.scale_per_row) == (wanted.format, wanted.scale_per_row):
+        *stack, rows, _ = _stored(source).shape
+        parts[-1], layout = parts[-1].reshape(*stack, 1, 1).expand(*stack, rows, 1).contiguous(), by_rows
+    return QuantizedTensor(parts, source.shape, layout.text(), source.dtype, source._transposed)
+
+
+def _decoded_for(op: Any) -> Callable[..., Tensor]:
+    """For the operators with which adapters add to a weight."""
+    return lambda *operands, **keywords: op(
+        *(t.dequantize() if isinstance(t, QuantizedTensor) else t for t in operands), **keywords
+    )
+
+
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Packs or unpacks as the target needs, so that load_state_dict() refills a packed weight in place."""
-    if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
-        raise TypeError("copy_() needs two quantized tensors or two plain ones; quantize() or dequantize() the source")
+    if not isinstance(target, QuantizedTensor):
+        raise TypeError("copy_() cannot put a quantized tensor in a plain one; dequantize() the source")
+    source = _with_scales_like(
+        target, source if isinstance(source, QuantizedTensor) else _quantized_like(target, source)
+    )
     kinds = [(list(q.shape), q._transposed, parse_layout(q._layout)._replace(packed=False)) for q in (source, target)]
     if kinds[0] != kinds[1]:
         raise ValueError(f"cannot copy {source} into {target}: {kinds[0][2]} must equal {kinds[1][2]}, as must shapes")
@@ -305,4 +362,5 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
+    **{op: _decoded_for(op) for op in (aten.add.Tensor, aten.baddbmm.default)},
 }

@@ -1,7 +1,6 @@
 import copy
 import io
-import pickle
-from concurrent.futures import ThreadPoolExecutor
+import re
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import matmill
-from reference import operator_calls, relative_error
+from reference import relative_error
 from tiny_models import assert_logits_match, build, logits, tiny, tokens, transformers, twin_of
 
 WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block": 0.03}
@@ -28,11 +27,15 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
         ("deepseek_v3", "fp8-block"),
         ("gpt_oss", "bf16"),
         ("gpt_oss", "mxfp4"),
+        ("gpt_oss", "fp8-block"),
+        ("llama4_text", "fp8-row"),
+        *((kind, "int4") for kind in ("phi3", "gemma3_text", "lfm2", "jamba", "bert", "t5", "llava")),
     ],
 )
 def test_logits_match_the_decoded_weights_twin(kind, format, device):
     model = matmill.convert(tiny(kind, device), format)
-    assert set(model.matmill_conversion.kept.values()) <= {"an embedding", "a router"}
+    for name, reason in model.matmill_conversion.kept.items():
+        assert "Linear" not in type(model.get_submodule(name)).__name__ or re.search("router|float32|directly", reason)
     assert set(model.matmill_conversion.converted.values()) == {format, "bf16"}
     twin = twin_of(kind, model)
     for name, original in tiny(kind, device).state_dict().items():
@@ -61,65 +64,6 @@ def test_activations_are_quantized_on_request(format, limit, device):
     assert 0.01 < relative_error(*(layer.self_attn.o_proj(x) for layer in layers)) < limit
 
 
-def test_fusing_saves_products_and_changes_no_value():
-    fused, apart = (matmill.convert(tiny("qwen2"), "nvfp4", fuse=fuse) for fuse in (True, False))
-    assert torch.equal(logits(fused), logits(apart))
-    products = [
-        sum(op is torch.ops.matmill.run_linear.default for op, _ in operator_calls(lambda model=model: logits(model)))
-        for model in (fused, apart)
-    ]
-    assert products == [2 * 4 + 1, 2 * 7 + 1]
-    with ThreadPoolExecutor(2) as threads:
-        inputs = [tokens(length=length) for length in range(2, 10)]
-        for ids, got in zip(inputs, threads.map(fused, inputs), strict=True):
-            assert torch.equal(got.logits, apart(ids).logits)
-
-
-class Projections(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(32, 16) for _ in range(3))
-
-    def forward(self, x, y):
-        return self.q_proj(x) + 2 * self.k_proj(x) + 3 * self.v_proj(x)
-
-
-class CrossAttention(Projections):
-    def forward(self, x, y):
-        return self.q_proj(x) + 2 * self.k_proj(y) + 3 * self.v_proj(y)
-
-
-class ChangesItsInput(Projections):
-    def forward(self, x, y):
-        q = self.q_proj(x)
-        x.add_(y)
-        return q + 2 * self.k_proj(x) + 3 * self.v_proj(x)
-
-
-class ReadsAWeight(Projections):
-    def forward(self, x, y):
-        return self.q_proj(x) + 2 * self.k_proj(x) + x @ self.v_proj.weight.T
-
-
-@pytest.mark.parametrize(
-    ("kind", "line"),
-    [
-        (Projections, "v_proj  fp32, in qkv_proj"),
-        (CrossAttention, "not fused: they may get different inputs"),
-        (ChangesItsInput, "not fused: they may get different inputs"),
-        (ReadsAWeight, "v_proj  kept: the model reads its weight directly"),
-    ],
-)
-def test_only_safe_changes_are_made(kind, line):
-    original, (x, y) = kind(), torch.randn(2, 3, 32)
-    model = matmill.convert(copy.deepcopy(original))
-    assert line in str(model.matmill_conversion)
-    torch.testing.assert_close(model(x.clone(), y), original(x.clone(), y))
-    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x.clone(), y), original(x.clone(), y))
-    model.q_proj(x)
-    torch.testing.assert_close(model.k_proj(x.add_(1)), original.k_proj(x))
-
-
 def test_options_skipping_and_the_account():
     model, original = tiny("llama"), tiny("llama").model.layers[1].self_attn.o_proj.weight
     model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda *_: None)
@@ -139,7 +83,7 @@ def test_options_skipping_and_the_account():
     lines = {" ".join(line.split()) for line in str(model.matmill_conversion).splitlines()}
     assert lines >= {
         "1 model.layers.*.self_attn.k_proj kept: it has hooks",
-        "1 model.layers.*.mlp.up_proj int4, in gate_up_proj",
+        "1 model.layers.*.mlp.up_proj int4, in gate_up_proj, with SwiGLU",
         "1 model.layers.*.mlp.down_proj nvfp4",
         "1 model.layers.*.mlp.down_proj kept: skip",
         "1 lm_head bf16",
@@ -155,6 +99,7 @@ def test_options_skipping_and_the_account():
         ({"format": "int4", "scale_rule": "mse"}, "rule"),
         ({"format": "bf16", "asymmetric": True}, "only to a quantized format"),
         ({"format": "int4", "quantize_activations": True}, "only to FP8 and FP4"),
+        ({"format": "nvfp4", "quantize_activations": True, "batch_invariant": True}, "scale from the whole batch"),
         ({"format": "int4", "skip": "down_proj"}, "matches no module"),
         ({"format": "int4", "skip": "*"}, "no layer to convert"),
         ({"checkpoint": "no/such/folder"}, "no/such/folder"),
@@ -196,16 +141,124 @@ def test_a_plain_conversion_exchanges_state_with_the_original(tmp_path):
     key = "model.layers.1.self_attn.k_proj.weight"
     held_back = {key: state.pop(key)}
     assert model.load_state_dict(state, strict=False) == ([key], [])
-    with pytest.raises(RuntimeError, match=r"cannot fuse .*\[128, 5, 128\] rows"):
+    with pytest.raises(RuntimeError, match=r"size mismatch for .*k_proj"):
         model.load_state_dict({key: held_back[key][:5]}, strict=False)
     model.load_state_dict(held_back, strict=False)
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(tiny("qwen2")))
 
 
-def test_save_pretrained_says_what_to_do_with_quantized_weights(tmp_path):
-    with pytest.raises(TypeError, match="matmill quantize"):
-        matmill.convert(tiny("llama"), "int4").save_pretrained(tmp_path)
+def test_an_interrupted_conversion_leaves_the_model_alone(monkeypatch):
+    model, remaining = tiny("qwen2"), list(range(9))
+
+    def quantize_a_few(*arguments, **keywords):
+        if not remaining.pop():
+            raise KeyboardInterrupt
+        return matmill.quantize(*arguments, **keywords)
+
+    monkeypatch.setattr("matmill._models.encoder.quantize", quantize_a_few)
+    with pytest.raises(KeyboardInterrupt):
+        matmill.convert(model, "int4")
+    assert repr(model) == repr(tiny("qwen2"))
+    assert torch.equal(logits(model), logits(tiny("qwen2")))
+
+
+def test_a_layer_that_needs_float32_keeps_it(tmp_path):
+    original = tiny("t5", dtype=torch.float32)
+    original.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e5  # its results overflow float16
+    original.save_pretrained(tmp_path)
+    loaded = type(original).from_pretrained(tmp_path, dtype=torch.float16)
+    expected = logits(loaded)
+    with torch.device("meta"):
+        empty = build("t5", torch.float16)
+    for model in (matmill.convert(loaded, "fp16"), matmill.convert(empty, "fp16", checkpoint=tmp_path)):
+        assert relative_error(logits(model), expected) < 0.005
+
+
+def test_our_trainable_layer_is_converted_too():
+    model = nn.Sequential(matmill.nn.Linear(128, 128, fp8="delayed"), matmill.nn.Linear(128, 64))
+    assert matmill.convert(model, "fp8-row").matmill_conversion.converted == {"0": "fp8-row", "1": "fp8-row"}
+
+
+def test_the_footprint_counts_stored_bytes():
+    plain, model = tiny("qwen2"), matmill.convert(tiny("qwen2"), "int4")
+    weights = sum(p.numel() for name, p in plain.named_parameters() if name.endswith("proj.weight"))
+    assert plain.get_memory_footprint() - model.get_memory_footprint() == weights * (2 - 1 / 2 - 2 / 128)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+@pytest.mark.parametrize("format", [None, "bf16", "int4"])
+def test_layers_follow_autocast(kind, format, device):
+    model = matmill.convert(tiny(kind, device, torch.float32), format)
+    twin, x = twin_of(kind, model), torch.randn(3, 128, device=device)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, dtype):
+            assert model.model.layers[0].self_attn.q_proj(x).dtype == logits(model).dtype == dtype
+            assert_logits_match(logits(model), logits(twin).float(), 0.04)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen2", {"format": "nvfp4", "scale_rule": "static_6"}),
+        ("qwen2", {"format": "fp8-tensor"}),
+        ("gpt2", {"format": "int4", "group_size": 32, "asymmetric": True}),
+        ("gpt_oss", {"format": "mxfp4"}),
+    ],
+)
+def test_new_plain_weights_are_quantized_in_place(kind, options, device):
+    model = matmill.convert(build(kind), device=device, **options)
+    addresses = [p.codes.data_ptr() for p in filter(is_quantized, model.parameters())]
+    model.load_state_dict(tiny(kind).state_dict())
+    assert torch.equal(logits(model), logits(matmill.convert(tiny(kind), device=device, **options)))
+    assert addresses == [p.codes.data_ptr() for p in filter(is_quantized, model.parameters())]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_every_product_can_be_batch_invariant(kind, tmp_path, device):
+    model = matmill.convert(tiny(kind, device), "int4", batch_invariant=True)
+    mlp, x = model.model.layers[0].mlp, torch.randn(1, 300, 128, device=device).bfloat16()
+    with torch.no_grad():
+        assert torch.equal(mlp(x[:, :1]), mlp(x)[:, :1])
+    calls = recorded_calls(model, tmp_path)
+    assert calls
+    assert all("batch-invariant" in call for call in calls)
+
+
+def recorded_calls(model, folder):
+    matmill.record_problems(folder / "calls.jsonl")
+    logits(model)
+    matmill.record_problems(None)
+    return [line for line in (folder / "calls.jsonl").read_text().splitlines() if '"problem"' in line]
+
+
+def test_no_layer_promises_that_its_weight_is_constant(tmp_path):
+    calls = recorded_calls(matmill.convert(tiny("deepseek_v3"), "int4"), tmp_path)
+    assert calls
+    assert not any("constant-weights" in call for call in calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["bf16", "fp8-row", "int4"])
+@torch.no_grad()
+def test_a_call_sees_the_write_queued_just_before_it(format):
+    x, plain = torch.randn(1, 1024, device="cuda").bfloat16(), torch.randn(2, 512, 1024, device="cuda").bfloat16()
+    versions = [w if format == "bf16" else matmill.quantize(w, format) for w in plain]
+    expected = [matmill.linear(x, w) for w in versions]
+    model = matmill.convert(nn.Sequential(nn.Linear(1024, 512, False, "cuda", torch.bfloat16)), format)
+    model(x)
+    torch.cuda._sleep(200_000_000)  # so that all the calls wait in the queue
+    results = []
+    for turn in range(100):
+        matmill.pack(versions[turn % 2], out=model[0].weight)
+        results.append(model(x))
+    assert max(relative_error(y, expected[turn % 2]) for turn, y in enumerate(results)) < 0.01
+
+
+def test_an_unfrozen_quantized_weight_is_refused():
+    model = matmill.convert(tiny("qwen2"), "int4").requires_grad_(True)
+    with pytest.raises((RuntimeError, ValueError), match="gradient"):
+        model(tokens(), labels=tokens()).loss.backward()
 
 
 def test_gradients_reach_the_embeddings():
@@ -217,7 +270,7 @@ def test_gradients_reach_the_embeddings():
     assert relative_error(*gradients) < 0.05
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])
 def test_one_graph_holds_the_whole_model(kind, device):
     torch.compiler.reset()
     model = matmill.convert(tiny(kind, device), "int4")

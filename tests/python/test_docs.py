@@ -34,6 +34,7 @@ def test_the_conversion_examples_run_on_tiny_models_of_those_names(tmp_path, mon
     (tmp_path / "in").rename(tmp_path / "Qwen3-8B")
     monkeypatch.chdir(tmp_path)
     run_examples("docs/convert.md")
+    run_examples("docs/transformers.md")
 
 
 def test_getting_started_runs_on_a_tiny_model_of_that_name(tmp_path, monkeypatch):

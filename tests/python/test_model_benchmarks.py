@@ -39,10 +39,8 @@ def test_decoding_is_checked_and_timed(tmp_path, device):
 
 
 def test_wrong_logits_get_no_figure(tmp_path, monkeypatch, capsys):
-    def first_columns(self, x):
-        return self.fused.result_for(x)[..., : self.out_features].contiguous()
-
-    monkeypatch.setattr(fusion.Projection, "forward", first_columns)
+    right = fusion.joined_product
+    monkeypatch.setattr(fusion, "joined_product", lambda *arguments: right(*arguments).flip(-1))
     status, (_, ours) = run_decode("llama", tmp_path, "cpu", "--format", "bf16")
     assert (status, ours["status"]) == (1, "wrong")
     assert "tokens_per_second" not in ours

@@ -68,16 +68,28 @@ def test_a_parameters_data_can_be_replaced():
     parameter, new = Holder(matmill.quantize(normal(8, 64), "int4")).parameter, matmill.quantize(normal(4, 64), "nvfp4")
     parameter.data = matmill.pack(new)
     assert same(parameter, new)
-    with pytest.raises(TypeError, match="must be quantized"):
-        parameter.data = normal(4, 64)
+    alias = parameter.data
+    alias += 0.001
+    assert type(parameter) is torch.nn.Parameter
+    assert torch.equal(parameter, new.dequantize() + 0.001)
+
+
+@pytest.mark.parametrize("format", ENCODINGS)
+def test_copying_plain_values_quantizes_them(format):
+    target, values = matmill.pack(matmill.quantize(normal(2, 70, 128), format)), normal(2, 70, 128)
+    assert same(target.copy_(values), matmill.quantize(values, format))
 
 
 def test_pack_refills_and_refuses_another_layout():
     packed, new = matmill.pack(matmill.quantize(normal(8, 64), "nvfp4")), normal(8, 64)
     assert matmill.pack(matmill.quantize(new, "nvfp4"), out=packed) is packed
     assert same(packed, matmill.quantize(new, "nvfp4"))
-    with pytest.raises(ValueError, match="divisor='2688"):
-        matmill.pack(matmill.quantize(new, "nvfp4", scale_rule="static_6"), out=packed)
+    other = matmill.quantize(new, "nvfp4", scale_rule="static_6")  # it has another divisor
+    torch.testing.assert_close(
+        matmill.pack(other, out=packed).dequantize(torch.float32), other.dequantize(torch.float32)
+    )
+    with pytest.raises(ValueError, match="format='mxfp4'"):
+        matmill.pack(matmill.quantize(new, "mxfp4"), out=packed)
     assert matmill.pack(new.T).is_contiguous()
 
 

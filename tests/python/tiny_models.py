@@ -1,4 +1,5 @@
 import copy
+import json
 import subprocess
 from functools import cache
 
@@ -7,8 +8,10 @@ import torch
 
 import matmill
 from _matmill_command import command_path
+from reference import operator_calls
 
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 
 _COMMON = {
     "hidden_size": 128,
@@ -38,15 +41,42 @@ _ARCHITECTURES = {
         "q_lora_rank": 128,
         "kv_lora_rank": 128,
     },
+    "phi3": {"pad_token_id": None},
+    "gemma3_text": {"num_key_value_heads": 1, "head_dim": 64},
+    "lfm2": {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "jamba": {**_ROUTED, "num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "granitemoe": {**_ROUTED, "num_local_experts": 4},
+    "llama4_text": {**_ROUTED, "num_local_experts": 4, "intermediate_size_mlp": 256, "head_dim": 64},
+    "nemotron_h": {
+        **_ROUTED,
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "moe_shared_expert_intermediate_size": 128,
+        "head_dim": 64,
+    },
+    "bert": {"is_decoder": True, "hidden_dropout_prob": 0.0},
+    "t5": {"d_ff": 256, "d_kv": 64, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"},
+    "llava": {},
 }
+_CLASSES = {"t5": "AutoModelForSeq2SeqLM", "llava": "AutoModelForImageTextToText"}
+_IMAGE_TOKEN = 96
 
 
-def tiny_config(kind):
-    return transformers.AutoConfig.for_model(kind, **_COMMON, **_ARCHITECTURES[kind])
+def tiny_config(kind, **changes):
+    if kind == "llava":
+        vision = transformers.CLIPVisionConfig(**_COMMON, image_size=8, patch_size=4)
+        text = tiny_config("qwen2", vocab_size=_IMAGE_TOKEN + 1)
+        return transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=_IMAGE_TOKEN)
+    return transformers.AutoConfig.for_model(kind, **_COMMON | _ARCHITECTURES[kind] | changes)
 
 
-def build(kind, dtype=torch.bfloat16):
-    return transformers.AutoModelForCausalLM.from_config(tiny_config(kind), dtype=dtype).eval()
+def model_class(kind):
+    return getattr(transformers, _CLASSES.get(kind, "AutoModelForCausalLM"))
+
+
+def build(kind, dtype=torch.bfloat16, **changes):
+    return model_class(kind).from_config(tiny_config(kind, **changes), dtype=dtype).eval()
 
 
 @cache
@@ -70,13 +100,38 @@ def quantized_copy(kind, format, folder):
     return folder / "out"
 
 
+def write_checkpoint(folder, arrays, settings=None):
+    safetensors.save_file({key: t.contiguous().clone() for key, t in arrays.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings} if settings else {}))
+
+
+def from_checkpoint(kind, path, device="cpu", **options):
+    with torch.device("meta"):
+        model = build(kind)
+    return matmill.convert(model, checkpoint=path, device=device, **options)
+
+
 def tokens(device="cpu", length=12):
     return torch.randint(96, (2, length), generator=torch.Generator().manual_seed(2)).to(device)
 
 
+def inputs(model):
+    ids = tokens(model.device)
+    if model.config.model_type == "llava":
+        ids[:, :4] = _IMAGE_TOKEN
+        pixels = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(3))
+        return {"input_ids": ids, "pixel_values": pixels.to(model.device, model.dtype)}
+    return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
+
+
 @torch.no_grad()
 def logits(model):
-    return model(tokens(model.device), use_cache=False).logits
+    return model(**inputs(model), use_cache=False).logits
+
+
+def count_calls(work, name):
+    """Of one of matmill's operators."""
+    return sum(op.name() == f"matmill::run_{name}" for op, _ in operator_calls(work))
 
 
 def twin_of(kind, model):

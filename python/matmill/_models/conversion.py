@@ -1,25 +1,26 @@
 """Swapping a model's layers for ours."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from matmill._arguments import check_choice
-from matmill._checkpoint import Weight
-from matmill._models.fusion import GROUPS, FusedLinear, why_not_fused
-from matmill._models.layers import Converted, ConvertedExperts, ConvertedLinear, format_name
+from matmill._checkpoint import load
+from matmill._joining import is_quantized
+from matmill._models.checkpoint import ModelCheckpoint
+from matmill._models.converter import Converter, undone_on_error
+from matmill._models.encoder import PLAIN, Encoder
+from matmill._models.extension import is_transformers_model
+from matmill._models.layers import Converted, Settings
+from matmill._models.loaded import forget_quantizer, has_foreign_quantizer, take_quantized_layers
+from matmill._models.plan import plan_conversion
 from matmill._models.report import Conversion
-from matmill._models.selection import is_conv1d, is_experts, select
-from matmill._models.source import Source
-from matmill._models.weights import is_quantized
-from matmill._quantize import quantize
+from matmill._models.selection import has_device_hook
+from matmill._models.source import Source, rebuild_buffers
 
-_PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16}
-FORMATS = (*_PLAIN, "fp8-tensor", "fp8-row", "fp8-block", "int4", "nvfp4", "mxfp4")
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -30,55 +31,73 @@ def convert(
     checkpoint: str | os.PathLike[str] | None = None,
     device: torch.device | str | int | None = None,
     skip: str | Sequence[str] = (),
+    allow_unused: str | Sequence[str] = (),
     quantize_activations: bool = False,
     quantize_head: bool = False,
+    batch_invariant: bool = False,
     fuse: bool = True,
     scale_rule: str | None = None,
     group_size: int = 128,
     asymmetric: bool = False,
+    calibration: Iterable[Any] | None = None,
 ) -> _Model:
     """Swaps a model's linear layers and experts for matmill's, in place, and returns the model.
 
-    `model.matmill_conversion` then says what was converted, and why the rest was not. The new weights are frozen.
+    `model.matmill_conversion` then says what was converted, and why the rest was not. The new weights are frozen. After
+    an error, the model is as it was.
 
     Args:
-        format: What plain weights become: bf16, fp16, fp8-tensor, fp8-row, fp8-block, int4, nvfp4 or mxfp4. By default
-            they stay as they are. Weights that a checkpoint holds quantized are never requantized.
+        format: What plain weights become: bf16, fp16, fp8-tensor, fp8-row, fp8-block, mxfp8, int4, nvfp4 or mxfp4. By
+            default they stay as they are. Weights that are quantized already are never requantized.
         checkpoint: Where to read every tensor, as for load(). The model may then be on the meta device.
         device: Where the model ends up. Layers are moved one at a time, so only the converted model must fit there.
         skip: Patterns such as "*.layers.0" or "*.down_proj". Modules that match, and all within them, are kept.
+        allow_unused: Patterns of the checkpoint's tensors that this model does not need, such as "lm_head.*".
         quantize_activations: FP8 and FP4 layers quantize their inputs too, instead of being weight-only.
         quantize_head: The output head takes `format` too.
-        fuse: Run q, k and v as one product, and gate and up as another, where they are seen to share their input.
+        batch_invariant: As for linear().
+        fuse: Run q, k and v as one product, and gate, up and SwiGLU as another, where that is seen to be the same.
         scale_rule, group_size, asymmetric: As for quantize().
+        calibration: Batches of the model's inputs: tensors, or mappings of its keywords. 4-bit scales are then searched
+            for the least error in the columns that matter most.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    encoder = _Encoder(format, scale_rule=scale_rule, group_size=group_size, asymmetric=asymmetric)
-    if quantize_activations and format in (*_PLAIN, "int4") and checkpoint is None:
-        raise ValueError(f"quantize_activations applies only to FP8 and FP4 formats, not to {format}")
-    chosen, kept = select(model, [skip] if isinstance(skip, str) else list(skip))
+    encoder = Encoder(format, scale_rule, group_size, asymmetric)
+    if checkpoint is None:
+        check_activations(format, quantize_activations)
+    if calibration is not None:
+        encoder.check_calibration()
+        if checkpoint is not None or has_foreign_quantizer(model) or any(p.is_meta for p in model.parameters()):
+            raise ValueError("calibration runs the model, so it needs a plain one that is loaded, and no checkpoint")
+    target = _target_device(model, device, checkpoint is not None)
     is_converted = any(isinstance(module, Converted) for module in model.modules())
-    if is_converted and (checkpoint is not None or not chosen):
+    if is_converted and checkpoint is not None:
         raise ValueError("model is already converted; start from a fresh one")
-    if not chosen:
-        raise ValueError(f"model has no layer to convert\n{Conversion(kept=kept)}")
+    generation_config = None if checkpoint is None else _generation_config(model, checkpoint)
 
-    source = Source(model, checkpoint, None if device is None else torch.device(device))
-    report = getattr(model, "matmill_conversion", None) or Conversion()
-    report.kept, report.unused = kept, report.unused + source.unused()
-    head = None if quantize_head else getattr(model, "get_output_embeddings", lambda: None)()
-    heads = {name for name, module in chosen.items() if module is head}
-    converter = _Converter(model, chosen, source, encoder, quantize_activations, report)
-    with torch.no_grad():
-        while chosen:
-            name = next(iter(chosen))
-            if name in heads:
-                converter.convert_alone(name, _Encoder(None))
-            elif not converter.convert_group_of(name, fuse):
-                converter.convert_alone(name, encoder)
+    with undone_on_error(model):
+        stored = take_quantized_layers(model)
+        plan = plan_conversion(model, patterns(skip), quantize_head, fuse)
+        if not plan.layers:
+            reason = "is already converted; start from a fresh one" if is_converted else "has no layer to convert"
+            raise ValueError(f"model {reason}\n{Conversion(kept=plan.kept)}")
+        if checkpoint is not None:
+            stored = ModelCheckpoint(model, load(checkpoint, target or "cpu"), str(checkpoint))
+            stored.check_complete(patterns(allow_unused))
+            rebuild_buffers(model, target or torch.device("cpu"))
+        source = Source(model, stored, target)
+        converter = Converter(model, plan, encoder, Settings(quantize_activations, batch_invariant))
+        if calibration is not None:
+            converter.calibrate(calibration)
+        for unit in plan.units:
+            converter.replace(unit, source)
         source.finish()
-    model.matmill_conversion = report  # type: ignore[assignment]
+    del source
+    forget_quantizer(model)
+    converter.finish(stored.unused if stored else [])
+    if generation_config is not None:
+        model.generation_config = generation_config
     return model
 
 
@@ -88,100 +107,31 @@ def decoded_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return {name: value.dequantize() if is_quantized(value) else value for name, value in state.items()}
 
 
-class _Encoder:
-    def __init__(self, format: str | None, **options: Any) -> None:
-        if format is not None:
-            check_choice("format", format, FORMATS)
-        self._format, self._options = format, options
-        if format is not None and format not in _PLAIN:
-            self._encode(torch.zeros(1, 128, device="cpu"), None)  # bad options fail before the model is changed
-        elif options and options != {"scale_rule": None, "group_size": 128, "asymmetric": False}:
-            raise ValueError("scale_rule, group_size and asymmetric apply only to a quantized format")
-
-    def encode(self, *weights: Weight) -> list[Weight]:
-        """The weights of a group get the same tensor scale, so that they can be fused."""
-        plain = [cast(Tensor, w) for w in weights if not is_quantized(w)]
-        amax = None
-        if len(plain) > 1 and self._format in ("fp8-tensor", "nvfp4"):
-            amax = torch.stack([w.abs().amax() for w in plain]).amax().float()
-        return [w if is_quantized(w) else self._encode(cast(Tensor, w), amax) for w in weights]
-
-    def _encode(self, w: Tensor, amax: Tensor | None) -> Tensor:
-        if self._format is None:
-            return w
-        if self._format in _PLAIN:
-            return w.to(_PLAIN[self._format])
-        return quantize(w.contiguous(), self._format, amax=amax, **self._options)
+def patterns(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
-class _Converter:
-    """Takes the modules out of `chosen` as it goes, so that their memory is freed."""
+def check_activations(format: str | None, quantize_activations: bool) -> None:
+    if quantize_activations and format in (*PLAIN, "int4"):
+        raise ValueError(f"quantize_activations applies only to FP8 and FP4 formats, not to {format}")
 
-    def __init__(
-        self,
-        model: nn.Module,
-        chosen: dict[str, nn.Module],
-        source: Source,
-        encoder: _Encoder,
-        quantize_activations: bool,
-        report: Conversion,
-    ) -> None:
-        self._model, self._chosen, self._source, self._encoder, self._report = model, chosen, source, encoder, report
-        self._quantize_activations = quantize_activations
-        self._name_counts = Counter(map(id, chosen.values()))
 
-    def convert_alone(self, name: str, encoder: _Encoder) -> None:
-        module = self._chosen[name]
-        if is_experts(module):
-            tensors: dict[str, Any] = {}
-            for leaf, _ in module.named_parameters():
-                if leaf in ConvertedExperts.WEIGHTS:
-                    (tensors[leaf],) = encoder.encode(self._source.matrix(f"{name}.{leaf}", bool(module.is_transposed)))
-                else:
-                    tensors[leaf] = self._source.tensor(f"{name}.{leaf}")
-            self._replace(name, ConvertedExperts(module, tensors, self._quantize_activations), "down_proj")
-        else:
-            (w,) = encoder.encode(self._source.matrix(f"{name}.weight", is_conv1d(module)))
-            self._replace_linear(name, w)
+def _target_device(model: nn.Module, device: torch.device | str | int | None, is_read: bool) -> torch.device | None:
+    if (device is not None or is_read) and any(map(has_device_hook, model.modules())):
+        raise ValueError("model has a device_map, so it takes neither a device nor a checkpoint")
+    if device is None:
+        return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu")) if is_read else None
+    if not is_read and any(p.is_meta for p in model.parameters()):
+        raise ValueError("model is on the meta device, so it has no values to move; give a checkpoint")
+    return torch.device(device)
 
-    def convert_group_of(self, name: str, fuse: bool) -> bool:
-        """False if the layer belongs to no whole group of projections."""
-        owner_name, dot, leaf = name.rpartition(".")
-        fused_name, members = next((group for group in GROUPS.items() if leaf in group[1]), ("", ()))
-        names = [owner_name + dot + member for member in members]
-        layers: list[Any] = [self._chosen.get(each) for each in names]
-        if not layers or any(type(layer) is not nn.Linear or self._name_counts[id(layer)] > 1 for layer in layers):
-            return False
-        owner = self._model.get_submodule(owner_name)
-        weights = self._encoder.encode(*(self._source.matrix(f"{each}.weight", False) for each in names))
-        obstacle = why_not_fused(owner, fused_name)
-        if fuse and not obstacle:
-            try:
-                fused = FusedLinear(fused_name, weights, list(map(self._bias, names)), self._quantize_activations)
-            except ValueError as error:
-                obstacle = str(error)
-            else:
-                fused.train(owner.training).install(owner)
-                for each in names:
-                    del self._chosen[each]
-                    self._report.converted[each] = format_name(fused.weight)
-                    self._report.fused[each] = owner_name + dot + fused_name
-                return True
-        for each, w in zip(names, weights, strict=True):
-            self._replace_linear(each, w)
-            self._report.not_fused[each] = obstacle or "fuse is off"
-        return True
 
-    def _bias(self, name: str) -> Tensor | None:
-        return None if self._chosen[name].bias is None else self._source.tensor(f"{name}.bias")
+def _generation_config(model: Any, checkpoint: str | os.PathLike[str]) -> Any:
+    """It names the tokens at which generate() stops."""
+    path = Path(checkpoint).expanduser()
+    folder = path if path.is_dir() else path.parent
+    if not (is_transformers_model(model) and model.can_generate() and (folder / "generation_config.json").exists()):
+        return None
+    from transformers import GenerationConfig
 
-    def _replace_linear(self, name: str, w: Weight) -> None:
-        layer = ConvertedLinear(w, self._bias(name), self._quantize_activations, is_conv1d(self._chosen[name]))
-        self._replace(name, layer, "weight")
-
-    def _replace(self, name: str, layer: Converted, weight_name: str) -> None:
-        original = self._chosen[name]
-        for alias in [alias for alias, module in self._chosen.items() if module is original]:
-            self._model.set_submodule(alias, layer.train(original.training))
-            self._report.converted[alias] = format_name(layer.get_parameter(weight_name))
-            del self._chosen[alias]
+    return GenerationConfig.from_pretrained(folder)

@@ -8,6 +8,7 @@ from functools import cache
 
 _SETUP = re.compile(r"__init__|_?(init|reset|tie|prune|resize)_?\w*")
 _ONLY_DESCRIBED = r"\.(dtype|device|shape)\b|, torch\.Tensor\)"
+_REPEATED = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.Lambda, ast.FunctionDef)
 
 
 @cache
@@ -49,11 +50,20 @@ def why_inputs_may_differ(kind: type, members: tuple[str, ...]) -> str | None:
     if not once_each or len({name.id for name in inputs}) != 1:
         return "they may get different inputs"
 
-    # Any other use of the input among the calls could change it. Its shape and type are harmless.
+    # Any other use of the input among the calls could change it, as could a write to what may be its alias.
     described = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("shape", "dtype")]
     lines = [name.lineno for name in inputs]
     for node in nodes:
         is_other_use = isinstance(node, ast.Name) and node.id == inputs[0].id and node not in inputs + described
-        if is_other_use and min(lines) <= node.lineno <= max(lines):  # type: ignore[attr-defined]
+        is_among = (is_other_use or _writes_in_place(node)) and min(lines) <= node.lineno <= max(lines)  # type: ignore[attr-defined]
+        is_deferred = isinstance(node, _REPEATED) and node is not nodes[1] and any(n in calls for n in ast.walk(node))
+        if is_among or is_deferred:
             return "they may get different inputs"
     return None
+
+
+def _writes_in_place(node: ast.AST) -> bool:
+    match node:
+        case ast.AugAssign() | ast.Subscript(ctx=ast.Store()) | ast.keyword(arg="out" | "inplace"):
+            return True
+    return isinstance(node, ast.Attribute) and node.attr.endswith("_")

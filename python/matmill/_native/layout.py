@@ -1,5 +1,6 @@
 """How a matrix is stored: which tensors hold it, and how the library is told of them."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -26,6 +27,8 @@ PART_NAMES = ("codes", "scales", "zero_points", "tensor_scale")
 VIEW_NAMES = dict(zip(PART_NAMES, ("values", *PART_NAMES[1:]), strict=True))  # in a matmill_tensor
 
 _TYPE_CODES = {name: code for code, name in enumerate(abi.TYPES)}
+SLAB_ROWS = 64  # a packed weight lies in runs of this many rows
+_STORAGE_ALIGNMENT = 256
 
 
 class Part(NamedTuple):
@@ -195,5 +198,7 @@ def _without_memory(layout: Layout, shape: Sequence[int]) -> abi.Tensor:
 
 
 def _packed_bytes(layout: Layout, shape: Sequence[int]) -> int:
-    """With nvfp4, this includes a few spare bytes in which C callers keep the tensor scale."""
-    return abi.size_from("matmill_storage_bytes", _without_memory(layout, shape))
+    """Of the slabs alone, so that runs of rows can be views. C's storage adds padding and the tensor scale."""
+    sizes = (_without_memory(layout, [runs * SLAB_ROWS, shape[-1]]) for runs in (1 + _STORAGE_ALIGNMENT, 1))
+    more, fewer = (abi.size_from("matmill_storage_bytes", tensor) for tensor in sizes)
+    return math.prod(map(int, shape[:-2])) * _count(int(shape[-2]), SLAB_ROWS) * ((more - fewer) // _STORAGE_ALIGNMENT)

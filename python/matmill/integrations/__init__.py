@@ -1,0 +1,1 @@
+"""matmill within other libraries. Nothing here imports one before it is needed."""

@@ -1,0 +1,1 @@
+"""Transformers' own loading, and its choice of how experts run."""
