@@ -82,6 +82,12 @@ Cases strided_views(bool /*small*/) {
     cases.push_back(with(dense(fp8_block, m, 256, 640), [](Case& c) { c.x.column_major_scales = true; }));
   }
   cases.push_back(with(dense(fp8_block, 16, 384, 640), [](Case& c) { c.w.column_major_scales = true; }));
+  for (const bool column_major : {false, true}) {  // a weight's gradient
+    cases.push_back(with(dense(fp8_block, 272, 144, 400), [&](Case& c) {
+      c.w_encoding = Encoding::fp8_group;
+      c.x.column_major_scales = c.w.column_major_scales = column_major;
+    }));
+  }
   return cases;
 }
 
@@ -153,12 +159,6 @@ Cases weight_only(bool /*small*/) {
     }
     for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_block}) {
       cases.push_back(with(base(fp8_a16), [&](Case& c) { c.w_encoding = encoding; }));
-    }
-    for (const bool column_major : {false, true}) {  // a weight's gradient
-      cases.push_back(with(base(fp8_block), [&](Case& c) {
-        c.w_encoding = Encoding::fp8_group;
-        c.x.column_major_scales = c.w.column_major_scales = column_major;
-      }));
     }
     for (const Format format : {nvfp4_a16, mxfp4_a16, mxfp8_a16}) cases.push_back(base(format));
     for (const Format format : {int4, nvfp4_a16, mxfp4_a16, mxfp8_a16}) {
