@@ -99,7 +99,7 @@ TEST(Pairing, EveryPairOfEncodingsHasItsFormatOrIsRefused) {
       {"bf16", "fp8-a16", "fp8-a16", "", "fp8-a16", "int4", "nvfp4-a16", "mxfp4-a16", "mxfp8-a16"},
       {"", "fp8-tensor"},
       {"", "", "fp8-row"},
-      {"", "", "", "", "fp8-block"},
+      {"", "", "", "fp8-block", "fp8-block"},
       {},
       {},
       {"", "", "", "", "", "", "nvfp4"},

@@ -90,13 +90,14 @@ def compare_two_ranks_with_one(rank, meeting):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    torch.manual_seed(0)
     distributed.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=60), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
     for fp8 in RECIPES:
         alone, replicated, sharded = mlp(fp8), nn.parallel.DistributedDataParallel(mlp(fp8)), mlp(fp8)
         for module in (sharded[0], sharded[2], sharded):
             fully_shard(module, mesh=mesh)
-        for x in torch.randn(2, 256, 128):
+        for x in torch.randn(2, 256, 128) * torch.tensor([1, 10]).repeat_interleave(128)[:, None]:  # unlike ranks
             for model, rows in ((alone, x), (replicated, x.chunk(2)[rank]), (sharded, x.chunk(2)[rank])):
                 model.zero_grad()
                 model(rows).square().mean().backward()

@@ -117,7 +117,8 @@ def _logged_state(log: Tensor, samples: Tensor) -> Tensor:
     """Finds the first pass by its input, so that passes may be repeated in any order, as in a pipeline. Of those with
     equal inputs it takes the newest that has not been repeated yet, which it then marks by a negative scale."""
     scales = log[:, _SAMPLES]
-    index = (2 * (log[:, : len(samples)] == samples).sum(1) + ~scales.signbit()).argmax().view(1)
+    matches = torch.threshold((log[:, : len(samples)] == samples).sum(1), len(samples) // 2, 0)  # fewer are chance
+    index = (2 * matches + ~scales.signbit()).argmax().view(1)
     state = log.index_select(0, index)[0, _SAMPLES:].abs()
     scales.index_copy_(0, index, -state[:1])
     return state

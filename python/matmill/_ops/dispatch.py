@@ -30,11 +30,11 @@ def is_traced_above_autograd() -> bool:
     )
 
 
-def is_watched() -> bool:
+def is_watched(by_profiler: bool = True) -> bool:
     """Whether a mode, a transform, a tracer or the profiler must see each operator."""
     return bool(
         _len_torch_dispatch_stack()
-        or profiler._is_profiler_enabled
+        or (profiler._is_profiler_enabled and by_profiler)
         or _are_functorch_transforms_active()
         or is_traced_above_autograd()
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from matmill._native.device import stream_getter
 from matmill._ops.cast import is_in_backward
-from matmill._ops.dispatch import needs_dispatcher
+from matmill._ops.dispatch import ORDINARY_TYPES, is_watched
 from matmill._quantize import DelayedScaling
 
 
@@ -29,7 +29,9 @@ _latest: SharedCast | None = None
 
 def can_share(input: Tensor) -> bool:
     """A compiler finds equal casts by itself, and a CUDA graph must not rely on work outside it."""
-    if needs_dispatcher(input) or not torch.is_grad_enabled() or input.is_inference() or is_in_backward():
+    if torch.compiler.is_compiling() or is_watched(by_profiler=False) or not torch.is_grad_enabled():
+        return False
+    if type(input) not in ORDINARY_TYPES or input.is_meta or input.is_inference() or is_in_backward():
         return False
     return not (input.is_cuda and torch.cuda.is_current_stream_capturing())
 
