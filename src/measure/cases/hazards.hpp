@@ -25,6 +25,7 @@ std::span<const HazardKind> dense_hazards();
 std::span<const HazardKind> grouped_hazards();
 std::span<const HazardKind> epilogue_hazards();
 std::span<const HazardKind> variant_hazards();
+std::span<const HazardKind> few_token_hazards();
 /// Those lists, and `kernel-families`.
 std::vector<HazardKind> all_hazards();
 
