@@ -54,11 +54,13 @@ void validate_search(const QuantizeOptions& options) {
           "importance holds floats; its address needs a multiple of 4 bytes");
 }
 
+int64_t importance_count(const Tensor& target, const QuantizeOptions& options) {
+  return options.importance == nullptr ? 0 : (options.importance_per_batch ? target.batches : 1) * target.cols;
+}
+
 /// A GPU's memory cannot be read without waiting for it.
 void validate_importance_on_cpu(const Tensor& target, const QuantizeOptions& options) {
-  const int64_t count =
-      options.importance == nullptr ? 0 : (options.importance_per_batch ? target.batches : 1) * target.cols;
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < importance_count(target, options); ++i) {
     const float weight = options.importance[i];
     require(is_finite(weight) && weight >= 0, "importance is {} for column {}; it must be finite and not negative",
             weight, i % target.cols);
@@ -125,6 +127,8 @@ void validate_quantize(const Tensor& source, const Tensor& target, const Quantiz
 void require_apart(const Output& written, const Tensor& source, const QuantizeOptions& options) {
   written.require_apart(source, kSource);
   written.require_apart(options.amax, source.batches, "the given amax");
+  written.require_apart(options.importance, importance_count(options.transpose ? transposed(source) : source, options),
+                        "importance");
   written.require_apart(options.delayed.scale, source.batches, "the delayed scale");
   written.require_apart(options.delayed.amax_history, source.batches * options.delayed.history_length,
                         "the amax history");

@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "core/formats.hpp"
 #include "kernels/align_rows.cuh"
+#include "matmill/quantize.hpp"
 #include "support/simt_emulator.hpp"
 
 namespace matmill {
@@ -51,6 +53,28 @@ TEST(StagedOperands, AWeightThatIsCopiedIsNoLongerConstantAndAHugeOneIsNotCopied
   problem.w = matrix(nullptr, DType::bf16, 140000, 4095);
   staged_operands::offer(problem, refuse);
   EXPECT_EQ(asked.size(), 2);
+}
+
+TEST(StagedOperands, APackedWeightOfAnyEncodingIsLeftAsItIs) {
+  alignas(256) static std::byte slabs[256];
+  for (const Encoding encoding : kEncodings) {
+    if (!traits(encoding).packs) continue;
+    Problem problem;
+    problem.device = Device::cuda();
+    problem.x = matrix(nullptr, DType::bf16, 3, 51);
+    problem.w = describe_packed(describe({.encoding = encoding}, 1, 37, 51));
+    problem.w.values.data = slabs;
+    std::vector<const void*> weights;
+    const auto refuse = [&](const Problem& product) {
+      weights.push_back(product.w.values.data);
+      return Offer{};
+    };
+    staged_operands::offer(problem, refuse);
+    EXPECT_THAT(weights, testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(slabs))) << name(encoding);
+
+    problem.x.values.row_stride = 56;
+    EXPECT_FALSE(staged_operands::has_awkward_matrix(problem)) << name(encoding);
+  }
 }
 
 }  // namespace

@@ -117,6 +117,11 @@ TEST(Overlap, ConversionsRefuseIt) {
   scales_in_codes.scales.data = &memory[254];
   EXPECT_THAT([&] { quantize(kCpu, plain, scales_in_codes); }, overlaps("the target"));
 
+  QuantizeOptions search;
+  search.scale_rule = ScaleRule::search;
+  search.importance = static_cast<const float*>(codes.scales.data);
+  EXPECT_THAT([&] { quantize(kCpu, plain, codes, search); }, overlaps("importance"));
+
   for (const int start : {0, 256}) {
     const Tensor packed = place(describe_packed(codes), &memory[start]);
     EXPECT_THAT([&] { pack(kCpu, codes, packed); }, overlaps("the source"));

@@ -40,7 +40,8 @@ Tensor lines_of(Tensor tensor, Transposes transposes) {
 }
 
 bool needs_copy(const Tensor& operand, Transposes transposes) {
-  if (bits_of(operand.values.type) < 8 || is_empty(operand)) return false;
+  // A packed weight has no rows, whatever its strides say, and 4-bit rows are only ever decoded.
+  if (operand.packed || bits_of(operand.values.type) < 8 || is_empty(operand)) return false;
   const Tensor lines = lines_of(operand, transposes);
   const View& values = lines.values;
   const auto steps_well = [&](int64_t count, int64_t stride) {
