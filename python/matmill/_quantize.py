@@ -63,23 +63,27 @@ class DelayedScaling(torch.nn.Module):
         self.amax_history.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DelayedScaling":
-        """The state stays float32 when its model is cast."""
+        """The state stays float32 when its model is cast, and starts afresh when it first gets memory."""
 
         def move(state: Tensor) -> Tensor:
             changed = fn(state)
             return changed if changed.dtype == state.dtype else state.to(changed.device)
 
+        was_meta = self.scale.is_meta
         super()._apply(move, recurse)
+        if was_meta:
+            self.reset_parameters()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A checkpoint without this state, such as torch.nn.Linear's, starts it afresh."""
-        if "scale" not in self._non_persistent_buffers_set:
+        if "scale" in self._non_persistent_buffers_set:
+            self.reset_parameters()
+        else:
             state_dict.setdefault(prefix + "scale", torch.ones_like(self.scale))
             state_dict.setdefault(prefix + "amax_history", torch.zeros_like(self.amax_history))
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if self._log.device != self.scale.device:
-            self._start_log()
+        self._start_log()
 
     def _start_log(self) -> None:
         self.register_buffer("_log", self.scale.new_zeros(LOG_SHAPE), persistent=False)

@@ -58,6 +58,15 @@ def test_a_model_compiles_whole(device, fp8):
         assert relative_error(*(gradients(model, TOKENS.to(device)) for model in models)) < 0.05
 
 
+@pytest.mark.parametrize("fp8", RECIPES)
+def test_a_trained_model_goes_on_to_inference(fp8):
+    trained, stock = matmill.nn.convert(tiny("llama").train(), fp8), tiny("llama")
+    gradients(trained, TOKENS)
+    with torch.no_grad():
+        got, expected = (matmill.convert(model.eval(), "fp8-block")(TOKENS).logits for model in (trained, stock))
+    assert torch.equal(got, expected)
+
+
 def test_what_needs_its_precision_is_left_alone():
     names = {"gate": (64, 128), "router": (64, 8), "up": (64, 128), "down": (128, 64)}
     model = nn.ModuleDict({name: nn.Linear(*sizes) for name, sizes in names.items()})
@@ -84,6 +93,19 @@ def test_adapters_learn_on_frozen_fp8_layers(converts_first):
 def mlp(fp8):
     torch.manual_seed(0)
     return matmill.nn.convert(nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128)), fp8)
+
+
+@pytest.mark.parametrize("start", ["assign", "to_empty", "used"])
+def test_delayed_scaling_starts_afresh_with_loaded_weights(start):
+    source, x = mlp("delayed"), torch.randn(8, 128)
+    with torch.device("cpu" if start == "used" else "meta"):
+        model = mlp("delayed")
+    if start == "used":
+        model(x / 100)
+    if start == "to_empty":
+        model.to_empty(device="cpu")
+    model.load_state_dict(source.state_dict(), assign=start == "assign")
+    assert torch.equal(model(x), source(x))
 
 
 def compare_two_ranks_with_one(rank, meeting):

@@ -80,6 +80,13 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", fp8={self.fp8!r}" if self.fp8 else "")
 
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """With assign=True, state that the checkpoint lacks must still leave the meta device."""
+        super()._load_from_state_dict(*arguments)
+        for scaling in self.children():
+            if isinstance(scaling, DelayedScaling) and scaling.scale.is_meta:
+                scaling.to_empty(device=self.weight.device)
+
     def _check(self, input: Tensor) -> None:
         check_tensor("input", input)
         check_plain(input.device, input=input, weight=self.weight, bias=self.bias)
