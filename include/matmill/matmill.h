@@ -348,6 +348,7 @@ matmill_status matmill_unswizzle_scales(matmill_device device, const void* swizz
 
 /* As in matmill/tuning.hpp. NULL is like "". */
 matmill_status matmill_use_tuning(const char* path);
+matmill_status matmill_tuning_hits(int64_t* calls, int64_t* hits);
 matmill_status matmill_record_problems(const char* path);
 
 /* ---- Checkpoints ---- */

@@ -31,6 +31,7 @@ __all__ = [
     "split",
     "stack",
     "tuning",
+    "tuning_hits",
     "use_tuning",
     "warm",
     "wrap",
@@ -50,7 +51,7 @@ if TYPE_CHECKING or find_spec("torch") is not None:
     from matmill._quantize import DelayedScaling, pack, quantize, wrap
     from matmill._reordered import ReorderedWeight
     from matmill._tensor import QuantizedTensor
-    from matmill._tuning import record_problems, tuning, use_tuning
+    from matmill._tuning import record_problems, tuning, tuning_hits, use_tuning
     from matmill._watching import explain_moe, warm
     from matmill.integrations.transformers.experts import register as _register_experts
 

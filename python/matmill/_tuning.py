@@ -1,5 +1,6 @@
 """Tuning files. The tuner is the `matmill` command, so a candidate that faults cannot harm this process."""
 
+import ctypes
 import multiprocessing.util
 import os
 import subprocess
@@ -7,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +21,18 @@ _recording: str = os.environ.get("MATMILL_RECORD", "")
 def use_tuning(path: str | os.PathLike[str] | None) -> None:
     """Makes later calls follow a tuning file, in place of $MATMILL_TUNING. None returns to the default choices."""
     abi.check(abi.library.matmill_use_tuning(os.fsencode(path or "")))
+
+
+class TuningHits(NamedTuple):
+    calls: int
+    hits: int
+
+
+def tuning_hits() -> TuningHits:
+    """The calls since the tuning file was last set, and how many found their entry. A graph's calls count once."""
+    calls, hits = ctypes.c_int64(), ctypes.c_int64()
+    abi.check(abi.library.matmill_tuning_hits(ctypes.byref(calls), ctypes.byref(hits)))
+    return TuningHits(calls.value, hits.value)
 
 
 def record_problems(path: str | os.PathLike[str] | None) -> None:

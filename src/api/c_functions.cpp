@@ -265,6 +265,14 @@ matmill_status matmill_use_tuning(const char* path) {
   return guarded([&] { use_tuning(path == nullptr ? "" : path); });
 }
 
+matmill_status matmill_tuning_hits(int64_t* calls, int64_t* hits) {
+  return guarded([&] {
+    const TuningHits counts = tuning_hits();
+    not_null(calls, "calls") = counts.calls;
+    not_null(hits, "hits") = counts.hits;
+  });
+}
+
 matmill_status matmill_record_problems(const char* path) {
   return guarded([&] { record_problems(path == nullptr ? "" : path); });
 }

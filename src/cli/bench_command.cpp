@@ -3,7 +3,7 @@
 #include "cli/command.hpp"
 #include "cli/interrupt.hpp"
 #include "cli/machine.hpp"
-#include "cli/model_plan.hpp"
+#include "cli/model_summary.hpp"
 #include "cli/report_files.hpp"
 #include "cli/sweep_summary.hpp"
 #include "cli/table.hpp"
@@ -15,11 +15,13 @@ namespace {
 
 using measure::Case;
 
-std::vector<Case> cases_of(const BenchOptions& options, Device device) {
+std::vector<Case> cases_of(const BenchOptions& options, const measure::ModelPlan& model, Device device) {
   Selection selection = options.selection;
   if (!selection.names_cases()) selection.suites = {"quick"};
   std::vector<Case> cases;
-  for (Case& spec : selected_cases(selection, device)) {
+  std::vector<Case> selected = selected_cases(selection, device);
+  std::ranges::move(model.cases(), std::back_inserter(selected));
+  for (Case& spec : selected) {
     cases.push_back(spec);
     spec.options.constant_weights = true;
     if (options.constant_weights && spec.task != measure::Task::quantize) cases.push_back(spec);
@@ -59,11 +61,17 @@ Exit measure_all(measure::Bench& bench, const std::vector<Case>& cases, bool qui
 
 Exit run_bench(const BenchOptions& options, Console& console) {
   const Selection& selection = options.selection;
-  const Device device = selected_device(selection);
-  const std::vector<Case> cases = cases_of(options, device);
   const ReportFiles files{options.json_path, options.csv_path, options.html_path};
-  require_writable(files.paths(),
-                   {options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
+  require_writable(files.paths(), {options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
+  const measure::ModelPlan model = selected_model(selection);
+  report::Report report{{{"name", "none"}}, options.method, selection.seed, {}, {}, {}, {}, {}, model.facts()};
+  if (options.list) {
+    for (const std::string& line : model_summary(report.model)) console.line(line);
+    files.write(report);
+    return Exit::fine;
+  }
+  const Device device = selected_device(selection);
+  const std::vector<Case> cases = cases_of(options, model, device);
   const measure::CandidateFilter filter{
       selected_backends(selection), options.all_candidates ? Breadth::all : Breadth::default_only, selection.config};
   const std::string where = device_line(selection, device);
@@ -75,12 +83,11 @@ Exit run_bench(const BenchOptions& options, Console& console) {
   measure::Bench bench(device, filter, options.method, table ? &*table : nullptr);
   console.line(where);
   console.line(method_line(options.method, !device.is_cpu()));
-  const ModelPlan model(selection);
-  for (const std::string& line : model.description()) console.line(line);
+  for (const std::string& line : model_summary(report.model)) console.line(line);
   console.progress(0, cases.size(), "compiling kernels");
   measure::precompile_cases(device, cases, filter);
 
-  report::Report report{device_facts(device), options.method, selection.seed, {}, {}, {}, {}, {}};
+  report.device = device_facts(device);
   const InterruptWatch watch;
   const Exit ending = measure_all(bench, cases, options.quiet, report, watch, console);
   console.end_progress();

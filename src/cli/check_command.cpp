@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cli/command.hpp"
-#include "cli/model_plan.hpp"
+#include "cli/model_summary.hpp"
 #include "cli/parse.hpp"
 #include "core/text.hpp"
 #include "measure/cases/hazards.hpp"
@@ -19,9 +19,10 @@ using measure::HazardKind;
 constexpr int kDefaultRandomCases = 100;
 constexpr std::size_t kFailuresShownPerCase = 4;
 
-std::vector<Case> cases_of(const CheckOptions& options, Device device) {
+std::vector<Case> cases_of(const CheckOptions& options, const measure::ModelPlan& model, Device device) {
   const Selection& selection = options.selection;
   std::vector<Case> cases = selected_cases(selection, device);
+  std::ranges::move(model.cases(), std::back_inserter(cases));
   std::vector<Format> formats = selected_formats(selection);
   if (formats.empty()) formats.assign(measure::all_formats().begin(), measure::all_formats().end());
 
@@ -52,7 +53,7 @@ Exit compile_ahead(const CheckOptions& options, Console& console) {
   const measure::CandidateFilter filter = filter_of(options);
   require(options.selection.device.empty() && !filter.names(Backend::cpu),
           "--compile-into compiles for Hopper and runs nothing; leave out --device and the cpu back end");
-  std::vector<Case> cases = cases_of(options, kAbsentH100);
+  std::vector<Case> cases = cases_of(options, selected_model(options.selection), kAbsentH100);
   for (const Case& spec : std::vector(cases)) {
     if (spec.concurrent) cases.push_back(measure::rival_case(spec));
   }
@@ -114,10 +115,11 @@ Exit run_check(const CheckOptions& options, Console& console) {
   if (!options.kernel_folder.empty()) return compile_ahead(options, console);
   const Selection& selection = options.selection;
   const Device device = selected_device(selection);
-  const std::vector<Case> cases = cases_of(options, device);
+  const measure::ModelPlan model = selected_model(selection);
+  const std::vector<Case> cases = cases_of(options, model, device);
   const measure::CandidateFilter filter = filter_of(options);
   console.line(device_line(selection, device));
-  for (const std::string& line : ModelPlan(selection).description()) console.line(line);
+  for (const std::string& line : model_summary(model.facts())) console.line(line);
   if (options.replays > 0) console.line(text("each run has {} replays beside a busy stream", options.replays));
   const DeviceScope scope(device);
   console.progress(0, cases.size(), "compiling kernels");

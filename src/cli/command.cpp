@@ -43,10 +43,10 @@ void add_selection(CLI::App& app, Selection& selection) {
   add_number(app, "--rows", selection.mean_rows, 0, 1 << 24, "Mean rows per expert of uniform, random and zipf (32)");
   app.add_option("--grouping", selection.grouping, "Of --grouped: offsets, starts, ends, aligned or masked")
       ->type_name("NAME");
-  add_number(app, "--batch", selection.batch, 1, kMost, "Of the tflops suite (default 1)");
+  add_number(app, "--batch", selection.batch, 1, kMost, "Of each --shape, or else of the tflops suite (default 1)");
   add_number(app, "--sequence", selection.sequence, 1, kMost, "Of the tflops suite (default 2048)");
   add_number(app, "--hidden", selection.hidden, 1, kMost, "Of the tflops suite (default 8192)");
-  app.add_option("--model", selection.model, "Every product of a model: its config.json or folder")->type_name("FILE");
+  app.add_option("--model", selection.model, "Every product of a model: its config.json, folder or hub name")->type_name("MODEL");
   add_number(app, "--tp", selection.tp, 1, 1 << 16, "Of --model: GPUs that share each layer (default 1)");
   add_number(app, "--ep", selection.ep, 1, 1 << 16, "Of --model: GPUs that share the experts (default 1)");
   add_list(app, "--tokens", selection.tokens, "M,..", "Of --model: tokens per step (default 1,16,256)");
@@ -56,7 +56,10 @@ void add_selection(CLI::App& app, Selection& selection) {
   app.add_option("--device", selection.device, "By default the first GPU, or else the CPU")->type_name("cpu|cuda:N");
   add_number(app, "--seed", selection.seed, 0, kMost, "Of inputs, routing, random cases and broad shapes (default 0)");
   add_list(app, "--epilogue", selection.epilogue, "NAME,..",
-           "Of every product: bias; gelu, gelu-tanh or swiglu; accumulate or fp8-group");
+           "Of every product: " + join(epilogue_names()));
+  add_number(app, "--group-size", selection.group_size, 0, 128, "Of int4: 32, 64, 128 (default), or 0 for a whole row");
+  app.add_flag("--asymmetric", selection.asymmetric, "Of int4: with zero points");
+  app.add_flag("--quantize-x", selection.quantize_x, "Take x in 16 bits and quantize it in the call, as --model does");
   add_number(app, "--max-sms", selection.max_sms, 0, kMost, "Use at most this many multiprocessors (default 0: all)");
   app.add_flag("--batch-invariant", selection.batch_invariant, "Ask for results that do not depend on other rows");
   app.add_flag("--fast-accumulation", selection.fast_accumulation, "Let FP8 sums go unpromoted");
@@ -116,6 +119,7 @@ void add_method(CLI::App& app, report::Method& method) {
 
 void add_bench_flags(CLI::App& app, BenchOptions& options) {
   add_selection(app, options.selection);
+  app.add_flag("--list", options.list, "Of --model: time nothing, and list its products")->needs("--model");
   app.add_flag("--all-candidates", options.all_candidates, "Time every candidate, not only each back end's default");
   app.add_flag("--constant-weights", options.constant_weights, "Also time each case with the constant_weights promise");
   add_method(app, options.method);
@@ -159,11 +163,8 @@ void add_tune_flags(CLI::App& app, TuneOptions& options) {
 }
 
 void add_warm_flags(CLI::App& app, WarmOptions& options) {
-  app.add_option("files", options.files, "Tuning files, recorded problems or TunableOp files")
-      ->required()
-      ->type_name("FILE");
-  app.add_option("--device", options.selection.device, "By default the first GPU, or else the CPU")
-      ->type_name("cpu|cuda:N");
+  app.add_option("files", options.files, "Tuning files, recorded problems or TunableOp files")->type_name("FILE");
+  add_selection(app, options.selection);
 }
 
 void add_fit_flags(CLI::App& app, FitOptions& options) {
@@ -193,7 +194,7 @@ Exit parse_and_run(std::vector<std::string> arguments, Console& console) {
   WarmOptions warm;
   add_tune_flags(*app.add_subcommand("tune", "Find each problem's fastest candidate, and keep it in a tuning file"),
                  tune);
-  add_warm_flags(*app.add_subcommand("warm", "Compile a file's kernels ahead of deployment"), warm);
+  add_warm_flags(*app.add_subcommand("warm", "Compile the kernels of a file or a model ahead of deployment"), warm);
   FitOptions fit;
   add_fit_flags(*app.add_subcommand("fit", "Refit the default choice to saved results, and report its regret"), fit);
   ReportOptions report;

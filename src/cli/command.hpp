@@ -18,6 +18,7 @@ Exit run_command(std::vector<std::string> arguments, Console& console);
 struct BenchOptions {
   Selection selection;
   report::Method method;
+  bool list = false;
   bool all_candidates = false;
   bool constant_weights = false;
   bool quiet = false;
@@ -83,7 +84,7 @@ struct FitOptions {
 };
 
 struct WarmOptions {
-  Selection selection;  ///< only its device
+  Selection selection;
   std::vector<std::string> files;
 };
 

@@ -3,16 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
-#include "cli/model_plan.hpp"
 #include "cli/parse.hpp"
 #include "core/text.hpp"
 #include "measure/cases/routing.hpp"
 #include "measure/cases/routing_file.hpp"
 #include "measure/cases/suites.hpp"
 #include "runtime/gpu.hpp"
+#include "core/json.hpp"
+#include "kernels/activations.cuh"
 
 namespace matmill::cli {
 namespace {
@@ -51,28 +51,24 @@ void add_grouped_cases(const Selection& selection, const std::vector<Format>& fo
 
 /// Replaces the product's own epilogue.
 void apply_epilogue(const std::vector<std::string>& words, Case& spec) {
-  constexpr auto kNames =
-      std::to_array<std::string_view>({"bias", "gelu", "gelu-tanh", "swiglu", "accumulate", "fp8-group"});
+  const std::vector<std::string_view> names = epilogue_names();
   Activation& activation = spec.epilogue.activation;
   spec.epilogue = {};
   spec.quantized_out = false;
   for (const std::string& word : words) {
-    const std::string_view part = kNames[find_name("epilogue", word, kNames)];
+    const std::string_view part = names[find_name("epilogue", word, names)];
     if (part == "bias" && !spec.bias_type) spec.bias_type = out_type(spec);
     spec.epilogue.accumulate |= part == "accumulate";
     spec.quantized_out |= part == "fp8-group";
-    for (const Activation named : {Activation::gelu, Activation::gelu_tanh, Activation::swiglu}) {
-      if (part != name(named) || activation == named) continue;
-      require(activation == Activation::none, "--epilogue names {} and {}; choose one activation", name(activation),
-              part);
-      activation = named;
-    }
+    if (is_among(part, {"bias", "accumulate", "fp8-group", name(activation)})) continue;
+    require(activation == Activation::none, "--epilogue names {} and {}; choose one activation", name(activation), part);
+    activation = parse_name<Activation>("activation", part);
   }
   require(!spec.epilogue.accumulate || !spec.quantized_out,
           "--epilogue names accumulate and fp8-group; only a plain output can be accumulated into, so choose one");
-  if (activation == Activation::swiglu && spec.n % 2 != 0) {
+  if (kernels::is_gated(activation) && spec.n % 2 != 0) {
     require(spec.suite != "shape" && spec.suite != "grouped",
-            "N is {}; swiglu needs an even N, the gate's rows and as many more", spec.n);
+            "N is {}; {} needs an even N, the gate's rows and as many more", spec.n, name(activation));
     ++spec.n;
   }
   // Neither an exact result nor the same one after any number of calls can be expected now.
@@ -81,6 +77,12 @@ void apply_epilogue(const std::vector<std::string>& words, Case& spec) {
 }
 
 }  // namespace
+
+std::vector<std::string_view> epilogue_names() {
+  std::vector<std::string_view> names = names_of(Activation::gelu);
+  names.insert(names.end(), {"bias", "accumulate", "fp8-group"});
+  return names;
+}
 
 std::vector<Format> selected_formats(const Selection& selection) {
   std::vector<Format> formats;
@@ -152,18 +154,46 @@ std::vector<Case> selected_cases(const Selection& selection, Device device) {
       const std::vector<int64_t> shape = parse_shape(word, "MxNxK");
       cases.push_back(measure::dense_case(format, shape[0], shape[1], shape[2]));
       cases.back().suite = "shape";
+      cases.back().batches = selection.batch.value_or(1);
     }
   }
   add_grouped_cases(selection, formats, cases);
-  std::ranges::move(ModelPlan(selection).cases(), std::back_inserter(cases));
   return cases;
 }
 
+measure::ModelPlan selected_model(const Selection& selection) {
+  constexpr int kMostTokens = 1 << 20;
+  if (selection.model.empty()) {
+    require(!selection.tp && !selection.ep && selection.tokens.empty(),
+            "--tp, --ep and --tokens describe how a model runs; name its config.json with --model");
+    return {};
+  }
+  measure::ModelPlan plan{selection.model, {selection.tp.value_or(1), selection.ep.value_or(1)}, {}, {}, {}, selection.seed};
+  for (const std::string& word : selection.tokens) add_once<int64_t>(plan.tokens, parse_size("--tokens", word, 1, kMostTokens));
+  if (plan.tokens.empty()) plan.tokens = {1, 16, 256};
+  for (const Format format : selected_formats(selection)) plan.formats.push_back({format});
+  plan.model = measure::read_model(selection.model, plan.parallelism);
+  if (plan.formats.empty() && plan.model.own_format) plan.formats = {*plan.model.own_format};
+  if (plan.formats.empty()) {
+    plan.formats = {{plan.model.type == DType::f16 ? Format::fp16 : Format::bf16}, {Format::fp8_block}, {Format::int4}};
+  }
+  for (measure::ModelFormat& format : plan.formats) {
+    format.group_size = selection.group_size.value_or(format.group_size);
+    format.asymmetric |= selection.asymmetric;
+  }
+  return plan;
+}
+
 void apply_modes(const Selection& selection, std::vector<Case>& cases) {
+  const int group_size = selection.group_size.value_or(0);
+  require(group_size % 32 == 0 && group_size != 96, "--group-size is {}; give 32, 64, 128, or 0 for a whole row", group_size);
   for (Case& spec : cases) {
     spec.seed = selection.seed;
     if (spec.task == measure::Task::quantize) continue;
     if (spec.task == measure::Task::product && !selection.epilogue.empty()) apply_epilogue(selection.epilogue, spec);
+    spec.group_size = selection.group_size.value_or(spec.group_size);
+    spec.asymmetric |= selection.asymmetric;
+    spec.quantizes_x |= selection.quantize_x;
     if (selection.max_sms != 0) spec.options.max_sms = selection.max_sms;
     spec.options.batch_invariant |= selection.batch_invariant;
     spec.options.fast_accumulation |= selection.fast_accumulation && multiplies_in_fp8(spec.format);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/cases/case.hpp"
+#include "measure/cases/model_plan.hpp"
 
 namespace matmill::cli {
 
@@ -31,15 +31,20 @@ struct Selection {
   std::string device;
   std::uint64_t seed = 0;
   std::vector<std::string> epilogue;
+  std::optional<int> group_size;
+  bool asymmetric = false;
+  bool quantize_x = false;
   int max_sms = 0;
   bool batch_invariant = false;
   bool fast_accumulation = false;
 
-  [[nodiscard]] bool sizes_tflops() const { return batch || sequence || hidden; }
+  [[nodiscard]] bool sizes_tflops() const { return (batch && shapes.empty()) || sequence || hidden; }
   [[nodiscard]] bool names_cases() const {
     return !suites.empty() || !shapes.empty() || !grouped_shapes.empty() || sizes_tflops() || !model.empty();
   }
 };
+
+std::vector<std::string_view> epilogue_names();
 
 /// Empty if none is named.
 std::vector<Format> selected_formats(const Selection& selection);
@@ -51,8 +56,11 @@ Device selected_device(const Selection& selection);
 /// Rows per expert, by a distribution's name or from a file.
 std::vector<std::int32_t> selected_rows(const Selection& selection, const std::string& routing);
 
-/// The suites, with small shapes if the device is the CPU, and the user's own shapes and model.
+/// The suites, with small shapes if the device is the CPU, and the user's own shapes.
 std::vector<measure::Case> selected_cases(const Selection& selection, Device device);
+
+/// Empty if none is named. Reading a model may take seconds.
+measure::ModelPlan selected_model(const Selection& selection);
 
 /// Gives each case the seed, the epilogue and the modes that the selection asks for.
 void apply_modes(const Selection& selection, std::vector<measure::Case>& cases);

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "cli/parse.hpp"
 #include "core/text.hpp"
-#include "measure/cases/case.hpp"
 #include "measure/timing/statistics.hpp"
 
 namespace matmill::cli {
@@ -17,25 +15,15 @@ constexpr std::int64_t kFewRows = 256;
 
 bool same_width(const ResultRow& a, const ResultRow& b) { return a.n == b.n && a.k == b.k && a.mode == b.mode; }
 
-std::string mean_of(const std::vector<double>& speedups) {
-  return speedups.empty() ? "-" : text("{:.3f}x", measure::geometric_mean(speedups));
-}
-
-/// Against the cuBLASLt default, and for a 4-bit format also against that of bf16.
-std::string means(const Rows& chosen, const Rows& timed) {
-  const Format format = parse_format(chosen.front()->format);
-  const bool four_bit = is_four_bit(traits(format).w);
-  std::vector<double> own;
-  std::vector<double> over_bf16;
+std::string mean_speed(const Rows& chosen) {
+  std::vector<double> speedups;
+  std::string baseline;
   for (const ResultRow* row : chosen) {
-    if (row->m > kFewRows) continue;
-    if (row->speedup) own.push_back(*row->speedup);
-    const auto bf16 = std::ranges::find_if(timed, [&](const ResultRow* other) {
-      return other->baseline && other->format == name(Format::bf16) && other->m == row->m && same_width(*other, *row);
-    });
-    if (four_bit && bf16 != timed.end()) over_bf16.push_back((*bf16)->time_us.value_or(0) / row->time_us.value_or(0));
+    if (row->m > kFewRows || !row->speedup) continue;
+    speedups.push_back(*row->speedup);
+    baseline = row->baseline_name;
   }
-  return text("{:>8} {:>8}", mean_of(own), mean_of(over_bf16));
+  return speedups.empty() ? "-" : text("{:.3f}x {}", measure::geometric_mean(speedups), baseline);
 }
 
 std::string worst_case(const Rows& chosen) {
@@ -63,12 +51,9 @@ std::string worst_inversion(const Rows& chosen) {
 }  // namespace
 
 std::vector<std::string> sweep_summary(const std::vector<ResultRow>& rows) {
-  Rows timed;
   std::vector<Rows> groups;
   for (const ResultRow& row : rows) {
-    if (row.suite != "sweep" || !row.time_us) continue;
-    timed.push_back(&row);
-    if (!row.chosen) continue;
+    if (row.suite != "sweep" || !row.time_us || !row.chosen) continue;
     auto group = std::ranges::find_if(
         groups, [&](const Rows& known) { return known[0]->format == row.format && known[0]->mode == row.mode; });
     if (group == groups.end()) group = groups.emplace(group);
@@ -77,14 +62,14 @@ std::vector<std::string> sweep_summary(const std::vector<ResultRow>& rows) {
   if (groups.empty()) return {};
   const auto columns = [](std::string_view title, std::string_view mean, std::string_view worst,
                           std::string_view inversion) {
-    return text("  {:<12} {}  {:<27} {}", title, mean, worst, inversion);
+    return text("  {:<12} {:<27} {:<27} {}", title, mean, worst, inversion);
   };
   std::vector<std::string> lines = {
-      "", text("The sweep: the chosen back end over the cuBLASLt default; geometric means of m <= {}:", kFewRows),
-      columns("format", "    mean  vs bf16", "worst case, at any m", "worst time over that at a larger m")};
+      "", text("The sweep: the chosen back end over its baseline; geometric means of m <= {}:", kFewRows),
+      columns("format", "mean", "worst case, at any m", "worst time over that at a larger m")};
   for (const Rows& group : groups) {
     const ResultRow& first = *group.front();
-    lines.push_back(columns(first.format + (first.mode == "default" ? "" : ", " + first.mode), means(group, timed),
+    lines.push_back(columns(first.format + (first.mode == "default" ? "" : ", " + first.mode), mean_speed(group),
                             worst_case(group), worst_inversion(group)));
   }
   return lines;

@@ -22,8 +22,8 @@ std::optional<double> roofline_share(const ResultRow& row) {
 
 std::string figures(const std::string& time, const std::string& interval, const std::string& tflops,
                     const std::string& gbps, const std::string& roofline, const std::string& speedup,
-                    const std::string& error) {
-  return text("{:>9} {:<7} {:>7} {:>6} {:>8} {:>11} {:>7}", time, interval, tflops, gbps, roofline, speedup, error);
+const std::string& baseline, const std::string& error) {
+  return text("{:>9} {:<7} {:>7} {:>6} {:>8} {:>7} {:<19} {:>7}", time, interval, tflops, gbps, roofline, speedup, baseline, error);
 }
 
 std::string outcome_of(const ResultRow& row) {
@@ -33,7 +33,7 @@ std::string outcome_of(const ResultRow& row) {
   const std::string interval = row.ci95_us > 0 ? "+-" + cell(row.ci95_us, row.ci95_us < 100 ? 2 : 0) : "-";
   std::string words = figures(cell(row.time_us, 2), interval, cell(row.tflops, row.tflops < 1 ? 3 : 1),
                               cell(row.gbps, row.gbps < 10 ? 2 : 0), cell(roofline_share(row), 0, "%"),
-                              cell(row.speedup, 2, "x"), text("{:.1e}", row.error.value_or(0)));
+                              cell(row.speedup, 2, "x"), row.baseline_name, text("{:.1e}", row.error.value_or(0)));
   if (row.watts) {
     words +=
         text("  {} {} {:.3g} J/call", cell(row.watts, 0, " W"), cell(row.clock_mhz, 0, " MHz"), row.joules.value_or(0));
@@ -48,9 +48,10 @@ std::string columns(const std::string& format, const std::string& shape, const s
   return text("{:<16} {:<20} {:<9} {}", format, shape, backend, rest);
 }
 
-/// The chosen rows of one suite, format and mode.
+/// The chosen rows of one suite, format, mode and baseline.
 struct Group {
   std::string title;
+  std::string baseline;
   std::vector<double> speedups;
   std::vector<double> roofline_shares;
 };
@@ -90,7 +91,7 @@ std::vector<std::string> Table::lines_for(const ResultRow& row) {
     case_.clear();
     lines = {"", text("{}:", heading),
              columns("format", "MxNxK/experts", " back end",
-                     figures("us", "95%", "TFLOP/s", "GB/s", "roofline", "vs cuBLASLt", "error") + "  config")};
+                     figures("us", "95%", "TFLOP/s", "GB/s", "roofline", "speed", "over", "error") + "  config")};
   }
   std::string note = row.suite == heading ? row.label : text("{}, {}", row.suite, row.label);
   if (row.mode != "default") note += text("{}{}", note.empty() ? "" : ", ", row.mode);
@@ -110,17 +111,17 @@ std::vector<std::string> headline(const std::vector<ResultRow>& rows) {
   for (const ResultRow& row : rows) {
     if (!row.chosen || !row.speedup) continue;
     const std::string title = text("{:<15} {}{}", row.suite, row.format, row.mode == "default" ? "" : ", " + row.mode);
-    auto group = std::ranges::find(groups, title, &Group::title);
-    if (group == groups.end()) group = groups.insert(group, {title, {}, {}});
+    auto group = std::ranges::find_if(groups, [&](const Group& known) { return known.title == title && known.baseline == row.baseline_name; });
+    if (group == groups.end()) group = groups.insert(group, {title, row.baseline_name, {}, {}});
     group->speedups.push_back(*row.speedup);
     group->roofline_shares.push_back(roofline_share(row).value_or(0));
   }
   if (groups.empty()) return {};
-  std::vector<std::string> lines = {"", "Speed of the chosen back end over the cuBLASLt default (geometric means):"};
+  std::vector<std::string> lines = {"", "Speed of the chosen back end over its baseline (geometric means):"};
   for (const Group& group : groups) {
     const auto [worst, best] = std::ranges::minmax(group.speedups);
-    lines.push_back(text("  {:<28} {:5.2f}x  ({:.2f}x to {:.2f}x in {} case{}), {:.0f}% of the roofline", group.title,
-                         measure::geometric_mean(group.speedups), worst, best, group.speedups.size(),
+    lines.push_back(text("  {:<28} {:5.2f}x {:<19} ({:.2f}x to {:.2f}x in {} case{}), {:.0f}% of the roofline", group.title,
+                         measure::geometric_mean(group.speedups), group.baseline, worst, best, group.speedups.size(),
                          group.speedups.size() == 1 ? "" : "s", measure::geometric_mean(group.roofline_shares)));
   }
   return lines;

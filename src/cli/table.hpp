@@ -21,7 +21,7 @@ class Table {
   std::string case_;
 };
 
-/// One line for each suite, format and mode: how the chosen back end did against cuBLASLt and the roofline.
+/// One line for each suite, format and mode: how the chosen back end did against its baseline and the roofline.
 std::vector<std::string> headline(const std::vector<report::ResultRow>& rows);
 
 /// How the tuning file's picks did against the untuned ones; empty without a file.

@@ -53,16 +53,32 @@ Popularity popularity_of(const Selection& selection) {
   return popularity;
 }
 
+/// The products and layers that the flags select.
+std::vector<Case> selected_problems(const Selection& selection, Device device, Console& console) {
+  const measure::ModelPlan model = selected_model(selection);
+  for (const std::string& part : model.model.not_derived) console.error("warning: not derived: " + part);
+  std::vector<Case> problems;
+  for (const Case& spec : selected_cases(selection, device)) {
+    if (spec.task == measure::Task::chain) std::ranges::move(links_of(spec), std::back_inserter(problems));
+    if (spec.task == measure::Task::product || spec.task == measure::Task::layer) problems.push_back(spec);
+  }
+  std::ranges::move(model.cases_to_tune(), std::back_inserter(problems));
+  return problems;
+}
+
 std::vector<Case> wanted_problems(const TuneOptions& options, Device device, const Popularity& popularity,
                                   Console& console) {
   Selection selection = options.selection;
   if (!selection.names_cases() && options.files.empty()) selection.suites = {"quick"};
   if (selection.grouped_shapes.empty()) selection.routing.clear();
-  std::vector<Case> cases = selected_cases(selection, device);
-  std::erase_if(cases, [](const Case& spec) { return spec.task == measure::Task::quantize; });
+  std::vector<Case> cases = selected_problems(selection, device, console);
   for (Case& spec : cases) {
-    // The suite routes its layers evenly, as no real model does.
-    if (spec.task == measure::Task::layer) spec = measure::case_of(signature_of(spec), popularity);
+    // Suites and models route their layers evenly, as no real model does.
+    if (spec.task == measure::Task::layer) {
+      const int64_t calls = spec.calls;
+      spec = measure::unrouted_case_of(signature_of(spec), popularity);
+      spec.calls = calls;
+    }
   }
   const std::vector<Format> formats = selected_formats(selection);
   for (const std::string& path : options.files) {
@@ -161,6 +177,25 @@ std::vector<Job> open_jobs(const std::vector<Job>& jobs, const TuneOptions& opti
   return open;
 }
 
+struct Warming {
+  Device device;
+  Console& console;
+  std::set<KernelSpec> kernels{};
+  std::size_t problems = 0;
+
+  void add(const std::vector<Case>& cases, const tuning::Table* table) {
+    for (const Case& spec : cases) {
+      try {
+        for (const KernelSpec& kernel : measure::tuned_choice(spec, device, table).kernels) kernels.insert(kernel);
+        ++problems;
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::unsupported) throw;
+        console.error(text("skipped {}: {}", summary(spec), error.what()));
+      }
+    }
+  }
+};
+
 std::function<double()> countdown(std::optional<double> seconds) {
   using Clock = std::chrono::steady_clock;
   return [start = Clock::now(), budget = seconds.value_or(std::numeric_limits<double>::infinity())] {
@@ -232,8 +267,11 @@ Exit run_warm(const WarmOptions& options, Console& console) {
   const Device device = selected_device(options.selection);
   const std::string where = device_line(options.selection, device);
   const DeviceScope scope(device);
-  std::set<KernelSpec> kernels;
-  std::size_t problems = 0;
+  require(!options.files.empty() || options.selection.names_cases(), "name a file of problems, or a model with --model");
+  std::vector<Case> selected = selected_problems(options.selection, device, console);
+  apply_modes(options.selection, selected);
+  Warming warming{device, console};
+  warming.add(selected, nullptr);
   for (const std::string& path : options.files) {
     const std::vector<Case> wanted = read_problems(path, measure::recorded_rows, console);
     // Bad lines have been reported, and a file without entries is warmed with its defaults.
@@ -242,16 +280,9 @@ Exit run_warm(const WarmOptions& options, Console& console) {
       if (loaded) console.error("warning: " + message);
     });
     loaded = true;
-    for (const Case& problem : wanted) {
-      try {
-        for (const KernelSpec& spec : measure::tuned_choice(problem, device, table).kernels) kernels.insert(spec);
-        ++problems;
-      } catch (const Error& error) {
-        if (error.code() != ErrorCode::unsupported) throw;
-        console.error(text("{}: skipped {}: {}", path, summary(problem), error.what()));
-      }
-    }
+    warming.add(wanted, &table);
   }
+  const std::set<KernelSpec>& kernels = warming.kernels;
   console.line(where);
   console.progress(0, kernels.size(), "compiling kernels");
   const int unkept_before = unkept_kernel_count();
@@ -264,7 +295,7 @@ Exit run_warm(const WarmOptions& options, Console& console) {
          unkept, folder);
   }
   console.line(
-      text("{} kernels for {} problems are shipped or compiled; the cache is {}", kernels.size(), problems, folder));
+      text("{} kernels for {} problems are shipped or compiled; the cache is {}", kernels.size(), warming.problems, folder));
   return Exit::fine;
 }
 

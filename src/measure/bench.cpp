@@ -18,7 +18,27 @@ constexpr std::size_t kHeatSize = 16;
 /// Beyond this the generic kernel would take most of a run's time.
 constexpr double kMostGenericFlops = 2e10;
 
-bool is_baseline(const Contender& contender) { return contender.backend == Backend::cublaslt && contender.is_default; }
+bool is_cublaslt_default(const Contender& contender) { return contender.backend == Backend::cublaslt && contender.is_default; }
+
+/// Where cuBLASLt lacks a format, nobody would decode the weight at each call. They would keep it in 16 bits.
+bool decodes_first(const Contender& contender) {
+  return is_cublaslt_default(contender) && contender.config.find("decode-") != std::string::npos;
+}
+
+Case in_16_bits(Case spec) {
+  spec.format = out_type(spec) == DType::f16 ? Format::fp16 : Format::bf16;
+  spec.quantizes_x = spec.static_scales = spec.options.fast_accumulation = false;
+  spec.w = {};
+  return spec;
+}
+
+void set_baseline(ResultRow& row, std::string name, std::optional<double> us, std::optional<double> ci95_us) {
+  if (!us || !row.time_us) return;
+  row.baseline_name = std::move(name);
+  row.baseline_us = us;
+  row.baseline_ci95_us = ci95_us;
+  row.speedup = *us / *row.time_us;
+}
 
 std::string mode_of(const Case& spec, const Method& method) {
   std::string mode;
@@ -43,7 +63,7 @@ ResultRow naming(ResultRow row, const Contender& contender) {
   row.config = contender.config;
   row.chosen = contender.chosen;
   row.tuned = contender.tuned;
-  row.baseline = is_baseline(contender);
+  row.baseline = is_cublaslt_default(contender) && !decodes_first(contender);
   return row;
 }
 
@@ -73,21 +93,16 @@ ResultRow Bench::row_for(const Case& spec) const {
     row.group_rows.resize(spec.experts);
     for (const Segment segment : segments_of(spec)) row.group_rows[segment.expert] += segment.rows;
   }
-  if (spec.task == Task::layer) row.tokens = spec.m;
+  if (spec.task == Task::layer || spec.task == Task::chain) row.tokens = spec.m;
   row.mode = mode_of(spec, method_);
   return row;
 }
 
 std::vector<Contender> Bench::select(const Case& spec, const Workload& workload, const RowSink& emit) const {
-  const bool has_experts = spec.task == Task::layer || spec.grouping != Grouping::none;
   std::vector<Contender> contenders;
   for (const Backend backend : backends_for(stream_.device())) {
     if (!filter_.admits(backend)) continue;
-    Lineup lineup = workload.lineup(backend, filter_.breadth);
-    if (backend == Backend::cublaslt && has_experts && lineup.contenders.empty() && !spec.options.batch_invariant) {
-      lineup = workload.per_expert_baseline(backend);
-    }
-    lineup = filter_.narrow(std::move(lineup));
+    Lineup lineup = filter_.narrow(workload.lineup(backend, filter_.breadth));
     if (backend == Backend::generic && !filter_.names(backend)) {
       if (lineup.contenders.empty() || !lineup.contenders.front().chosen) continue;
       if (flops(spec) > kMostGenericFlops) {
@@ -169,19 +184,35 @@ void Bench::time(const Case& spec, std::vector<Entry>& heat, int weight_copies) 
   }
 }
 
+ResultRow Bench::row_in_16_bits(const Case& spec) {
+  const Case plain = in_16_bits(spec);
+  if (!baselines_.contains(summary(plain))) {
+    try {
+      Memory memory(stream_.device());
+      const int copies = weight_copies(plain);
+      const std::unique_ptr<Workload> workload = make_workload_keeping(plain, memory, copies, baseline_weights_);
+      run(plain, *workload, workload->lineup(Backend::cublaslt, Breadth::default_only).contenders, copies, [](const ResultRow&) {});
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::out_of_memory) throw;  // the case itself may still fit
+      baseline_weights_.reset();
+    }
+  }
+  return baselines_[summary(plain)];
+}
+
 void Bench::run(const Case& spec, Workload& workload, std::vector<Contender> contenders, int weight_copies,
                 const RowSink& emit) {
   if (contenders.empty()) return;
   // The baseline comes first, and takes turns with the other defaults.
   std::ranges::stable_sort(contenders, {}, [](const Contender& c) {
-    return is_baseline(c) ? 0 : c.is_default || c.tuned ? 1 : 2;
+    return is_cublaslt_default(c) ? 0 : c.is_default || c.tuned ? 1 : 2;
   });
+  ResultRow baseline = decodes_first(contenders.front()) ? row_in_16_bits(spec) : ResultRow{};
   workload.prepare();
   const Buffer workspace(stream_.device(),
                          std::ranges::max_element(contenders, {}, &Contender::workspace_bytes)->workspace_bytes);
   const ResultRow blank = row_for(spec);
   const std::size_t heat_size = method_.sustained ? 1 : kHeatSize;
-  std::optional<double> baseline_us;
   std::optional<double> untuned_us;
   for (std::size_t first = 0; first < contenders.size(); first += heat_size) {
     std::vector<Entry> heat;
@@ -193,11 +224,15 @@ void Bench::run(const Case& spec, Workload& workload, std::vector<Contender> con
     if (first + heat_size < contenders.size()) workload.verify();  // poisons the output for the next heat
     for (Entry& entry : heat) {
       ResultRow& row = entry.row;
-      if (row.baseline) baseline_us = row.time_us;
-      if (row.time_us && baseline_us) row.speedup = *baseline_us / *row.time_us;
+      if (!stream_.device().is_cpu()) row.roofline_us = roofline_.floor_us(spec);
+      if (row.baseline) baselines_[summary(spec)] = baseline = row;
+      if (has_experts(spec)) {
+        set_baseline(row, std::string(report::kRoofline), row.roofline_us, {});
+      } else {
+        set_baseline(row, "cuBLASLt " + baseline.format, baseline.time_us, baseline.ci95_us);
+      }
       if (row.chosen) untuned_us = row.time_us;
       if (row.tuned && row.time_us && untuned_us) row.tuned_speedup = *untuned_us / *row.time_us;
-      if (!stream_.device().is_cpu()) row.roofline_us = roofline_.floor_us(spec);
       emit(row);
     }
   }
@@ -207,6 +242,7 @@ void Bench::run(const Case& spec, const RowSink& emit) {
   const Device device = stream_.device();
   const int copies = device.is_cpu() ? 1 : weight_copies(spec);
   try {
+    if (!fits(spec, copies, device)) baseline_weights_.reset();
     Memory memory(device);
     const std::unique_ptr<Workload> workload = make_workload_keeping(spec, memory, copies, weights_, [&] {
       if (!device.is_cpu()) roofline_.floor_us(spec);  // measures its rates

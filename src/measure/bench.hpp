@@ -38,6 +38,8 @@ class Bench {
 
   [[nodiscard]] report::ResultRow row_for(const Case& spec) const;
   std::vector<Contender> select(const Case& spec, const Workload& workload, const RowSink& emit) const;
+  /// cuBLASLt on the same shapes, timed at most once in a run. It has no time if that failed.
+  report::ResultRow row_in_16_bits(const Case& spec);
   void note_shortage(const Case& spec, const Error& error);
   void admit(const Case& spec, Workload& workload, const Buffer& workspace, int weight_copies, Entry& entry);
   void time(const Case& spec, std::vector<Entry>& heat, int weight_copies);
@@ -49,6 +51,8 @@ class Bench {
   Roofline roofline_;
   std::optional<PowerMeter> meter_;
   std::optional<KeptWeights> weights_;  ///< the last product's
+  std::optional<KeptWeights> baseline_weights_;
+  std::map<std::string, report::ResultRow> baselines_;  ///< by their cases' summaries
   std::string shortage_;
 };
 

@@ -49,6 +49,9 @@ Json fields_of(const ResultRow& row) {
   fields["joules"] = or_null(row.joules);
   fields["tuned"] = row.tuned;
   fields["tuned_speedup"] = or_null(row.tuned_speedup);
+  fields["baseline_name"] = row.baseline_name;
+  fields["baseline_us"] = or_null(row.baseline_us);
+  fields["baseline_ci95_us"] = or_null(row.baseline_ci95_us);
   return fields;
 }
 
@@ -71,6 +74,7 @@ Json fields_of(const ModelStep& step) {
   fields["constant_weights"] = step.constant_weights;
   fields["time_us"] = or_null(step.time_us);
   fields["baseline_us"] = or_null(step.baseline_us);
+  fields["baseline_name"] = step.baseline_name;
   fields["weight_bytes"] = static_cast<std::uint64_t>(step.weight_bytes);
   fields["lacks"] = step.lacks;
   return fields;
@@ -111,6 +115,12 @@ std::string to_json(const Report& report) {
   file["method"]["seed"] = report.seed;
   file["roofline"] = report.roofline;
   if (!report.interrupted.empty()) file["interrupted"] = report.interrupted;
+  if (const ModelFacts& model = report.model; !model.name.empty()) {
+    file["model"] = {{"name", model.name}, {"tp", model.tp}, {"ep", model.ep}, {"not_derived", model.not_derived}};
+    for (const auto& [name, count, n, k, groups] : model.products) {
+      file["products"].push_back({{"name", name}, {"count", count}, {"n", n}, {"k", k}, {"groups", groups}});
+    }
+  }
   for (const ModelStep& step : report.steps) file["steps"].push_back(fields_of(step));
   Json& results = file["results"] = Json::array();
   for (const ResultRow& row : report.results) {

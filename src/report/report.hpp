@@ -12,6 +12,9 @@ namespace matmill::report {
 
 constexpr int kReportSchema = 1;
 
+/// The baseline of experts, for which cuBLASLt has no product.
+constexpr std::string_view kRoofline = "roofline";
+
 struct Method {
   int windows = 9;
   double window_ms = 3;
@@ -41,7 +44,7 @@ struct ResultRow {
   std::string backend;
   std::string config;
   bool chosen = false;
-  bool baseline = false;  ///< the cuBLASLt default, or cuBLASLt per expert
+  bool baseline = false;  ///< this row is the case's baseline
   std::string mode = "default";
   Status status = Status::ok;
   std::string reason;
@@ -50,7 +53,10 @@ struct ResultRow {
   std::optional<double> tflops;
   std::optional<double> gbps;
   std::optional<double> roofline_us;
-  std::optional<double> speedup;  ///< over the case's baseline
+  std::string baseline_name;  ///< what a user would run without matmill, or kRoofline
+  std::optional<double> baseline_us;
+  std::optional<double> baseline_ci95_us;
+  std::optional<double> speedup;  ///< over that
   std::optional<double> error;
   std::optional<double> bound_share;
   std::optional<double> mse;
@@ -74,6 +80,24 @@ struct ModelStep {
   std::optional<double> baseline_us;
   double weight_bytes = 0;
   std::string lacks;  ///< what was not derived or not timed
+  std::string baseline_name{};
+};
+
+struct ModelProduct {
+  std::string name;
+  std::int64_t count = 1;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  std::int64_t groups = 1;  ///< experts or batches
+};
+
+/// One GPU's share.
+struct ModelFacts {
+  std::string name;  ///< empty if the run had no model
+  std::int64_t tp = 1;
+  std::int64_t ep = 1;
+  std::vector<ModelProduct> products;
+  std::vector<std::string> not_derived;
 };
 
 struct Report {
@@ -85,6 +109,7 @@ struct Report {
   std::string interrupted;  ///< why the run stopped early, if it did
   std::vector<ModelStep> steps;
   std::string version;  ///< of the matmill that measured it; empty for this one
+  ModelFacts model{};
 };
 
 std::string to_json(const Report& report);

@@ -50,6 +50,9 @@ ResultRow row_of(const Json& fields) {
   row.tflops = real(fields["tflops"]);
   row.gbps = real(fields["gbps"]);
   row.roofline_us = real(fields["roofline_us"]);
+  row.baseline_name = fields["baseline_name"].string_or("");
+  row.baseline_us = real(fields["baseline_us"]);
+  row.baseline_ci95_us = real(fields["baseline_ci95_us"]);
   row.speedup = real(fields["speedup"]);
   row.error = real(fields["error"]);
   row.bound_share = real(fields["bound_share"]);
@@ -77,7 +80,32 @@ ModelStep step_of(const Json& fields) {
   return {
       fields["format"].string(),    fields["tokens"].integer(),  fields["constant_weights"].flag_or(false),
       real(fields["time_us"]),      real(fields["baseline_us"]), static_cast<double>(fields["weight_bytes"].integer()),
-      fields["lacks"].string_or("")};
+      fields["lacks"].string_or(""), fields["baseline_name"].string_or("cuBLASLt, decoding and looping where it must")};
+}
+
+ModelFacts model_of(const Json& file) {
+  const Json fields = file["model"];
+  if (fields.is_null()) return {};
+  ModelFacts model{fields["name"].string(), fields["tp"].integer(1), fields["ep"].integer(1), {}, {}};
+  for (const Json& part : fields["not_derived"].items()) model.not_derived.push_back(part.string());
+  for (const Json& one : file["products"].items()) {
+    model.products.push_back({one["name"].string(), one["count"].integer(), one["n"].integer(), one["k"].integer(), one["groups"].integer()});
+  }
+  return model;
+}
+
+/// Version 0.1 named no baseline. It took cuBLASLt in the case's own format, whatever that needed, and wrote it first.
+void name_old_baselines(std::vector<ResultRow>& rows) {
+  const ResultRow* baseline = nullptr;
+  for (ResultRow& row : rows) {
+    if (row.baseline) baseline = &row;
+    if (!row.speedup || !row.baseline_name.empty() || baseline == nullptr) continue;
+    const char* how = baseline->config.find("per expert") != std::string::npos ? ", once per expert"
+                      : baseline->config.find("decode-") != std::string::npos  ? ", decoded first" : "";
+    row.baseline_name = "cuBLASLt " + baseline->format + how;
+    row.baseline_us = baseline->time_us;
+    row.baseline_ci95_us = baseline->ci95_us;
+  }
 }
 
 }  // namespace
@@ -96,6 +124,8 @@ Report read_report(const std::string& path) {
   report.interrupted = file["interrupted"].string_or("");
   for (const Json& row : file["results"].items()) report.results.push_back(row_of(row));
   for (const Json& step : file["steps"].items()) report.steps.push_back(step_of(step));
+  name_old_baselines(report.results);
+  report.model = model_of(file);
   return report;
 }
 

@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <mutex>
-#include <utility>
 
 #include "core/file.hpp"
 #include "core/problem.hpp"
@@ -22,6 +21,7 @@ template <class P>
 struct Known {
   Choice<P> choice;
   Signature signature;
+  bool has_entry = false;
 };
 
 /// A table, and what has been worked out with it.
@@ -29,6 +29,8 @@ struct Choices {
   std::unique_ptr<const Table> table;  ///< may be null
   BoundedCache<Known<Problem>> products{kChoicesPerGeneration};
   BoundedCache<Known<MoeProblem>> layers{kChoicesPerGeneration};
+  std::atomic<int64_t> calls = 0;
+  std::atomic<int64_t> hits = 0;
 
   auto& cache_for(const Problem& /*problem*/) { return products; }
   auto& cache_for(const MoeProblem& /*problem*/) { return layers; }
@@ -55,9 +57,6 @@ class Session {
     {
       const std::lock_guard lock(mutex_);
       recorder_.swap(recorder);
-      if (recorder_ && !std::exchange(saves_at_exit_, true)) {
-        std::atexit([] { warning_of_errors([] { instance().record(""); }); });
-      }
       publish();
     }
     if (recorder) recorder->finish();
@@ -74,10 +73,21 @@ class Session {
       Choice<P> choice = *matmill::choose(problem);
       const auto offer_all = [&](Backend backend) { return offer(backend, problem, Breadth::all); };
       if (choices->table) choice = consult(*choices->table, problem, choice, offer_all);
-      return std::make_shared<const Known<P>>(Known<P>{choice, signature_of(problem)});
+      const Signature signature = signature_of(problem);
+      const bool has_entry = choices->table && choices->table->find(problem.device, signature).entry != nullptr;
+      return std::make_shared<const Known<P>>(Known<P>{choice, signature, has_entry});
     });
     if (recorder && purpose == Purpose::call) recorder->count(known->signature);
+    if (choices->table && purpose == Purpose::call) {
+      ++choices->calls;
+      choices->hits += known->has_entry ? 1 : 0;
+    }
     return {known, &known->choice};
+  }
+
+  TuningHits hits() {
+    const std::lock_guard lock(mutex_);
+    return {choices_->calls, choices_->hits};
   }
 
  private:
@@ -86,6 +96,16 @@ class Session {
     warning_of_errors([&] { record(environment("MATMILL_RECORD")); });
     started_ = true;
     publish();
+    std::atexit([] { instance().end(); });
+  }
+
+  void end() {
+    warning_of_errors([&] { record(""); });
+    const std::lock_guard lock(mutex_);
+    if (choices_->calls == 0 || choices_->hits > 0) return;
+    choices_->table->warn_once(
+        text("it served none of this program's {} calls; record them with MATMILL_RECORD, and tune that",
+             choices_->calls.load()));
   }
 
   /// Until both variables have been read, other threads must come here and wait.
@@ -95,7 +115,6 @@ class Session {
   std::shared_ptr<Choices> choices_ = std::make_shared<Choices>();
   std::shared_ptr<Recorder> recorder_;
   bool started_ = false;
-  bool saves_at_exit_ = false;
 };
 
 }  // namespace
@@ -111,4 +130,5 @@ std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem, Purp
 }  // namespace matmill::tuning
 
 void matmill::use_tuning(const std::string& path) { tuning::Session::instance().use(path); }
+matmill::TuningHits matmill::tuning_hits() { return tuning::Session::instance().hits(); }
 void matmill::record_problems(const std::string& path) { tuning::Session::instance().record(path); }

@@ -32,9 +32,9 @@ class Table {
 
   [[nodiscard]] const std::string& path() const { return path_; }
 
- private:
   void warn_once(const std::string& message) const;
 
+ private:
   std::string path_;
   Warn warn_;
   std::map<Signature, std::vector<Entry>> buckets_;

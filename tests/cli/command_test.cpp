@@ -199,6 +199,7 @@ TEST(Bench, SummarisesTheSweep) {
       row.suite = "sweep", row.format = format, row.m = m, row.n = n, row.k = 8;
       row.baseline = baseline, row.chosen = !baseline;
       row.time_us = baseline ? baseline_us : our_us;
+      row.baseline_name = "cuBLASLt bf16";
       row.speedup = baseline_us / (baseline ? baseline_us : our_us);
     }
   };
@@ -210,8 +211,9 @@ TEST(Bench, SummarisesTheSweep) {
   add("int4", 1, 64, 4, 20);
   const std::vector<std::string> lines = sweep_summary(rows);
   ASSERT_EQ(lines.size(), 5);
-  EXPECT_THAT(lines[3], testing::MatchesRegex(" +bf16 +2.000x +- +0.900x at 257x64x8 +1.200 at 1x64x8 over m = 256"));
-  EXPECT_THAT(lines[4], testing::MatchesRegex(" +int4 +5.000x +3.000x +5.000x at 1x64x8 +-"));
+  EXPECT_THAT(lines[3],
+              testing::MatchesRegex(" +bf16 +2.000x cuBLASLt bf16 +0.900x at 257x64x8 +1.200 at 1x64x8 over m = 256"));
+  EXPECT_THAT(lines[4], testing::MatchesRegex(" +int4 +5.000x cuBLASLt bf16 +5.000x at 1x64x8 +-"));
 }
 
 TEST(Bench, TflopsTakesItsSizesAndRunsEveryFormat) {
@@ -249,6 +251,17 @@ TEST(Bench, OtherModesAreNamedAndConstantWeightsStandBesideTheDefault) {
   EXPECT_EQ(cpu_rows("--shape 2x8x8 --eager --batch-invariant").at(0)["mode"], "eager+batch-invariant");
 }
 
+TEST(Bench, FlagsGiveABatchGroupsOfScalesAndAQuantizingCall) {
+  const json rows = cpu_rows("--shape 2x8x128 --batch 3 --format fp8-row,bf16 --quantize-x");
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_EQ(rows[0]["m"], 6);
+  EXPECT_EQ(rows[0]["mode"], "quantize-x");
+  EXPECT_EQ(rows[1]["mode"], "default");
+  EXPECT_THAT(command("check --device cpu --verbose --shape 2x8x128 --format int4 --group-size 32 --asymmetric").out,
+              HasSubstr("group=32 asymmetric"));
+  expect_refusal("bench --group-size 48", Exit::bad_usage, "--group-size is 48");
+}
+
 TEST(Bench, TheHeadlineComparesChosenRowsWithCublasLt) {
   std::vector<report::ResultRow> rows(3);
   for (double speedup = 1; report::ResultRow & row : rows) {
@@ -256,10 +269,12 @@ TEST(Bench, TheHeadlineComparesChosenRowsWithCublasLt) {
     row.format = "bf16";
     row.chosen = speedup < 10;
     row.speedup = std::exchange(speedup, speedup * 4);
+    row.baseline_name = "cuBLASLt bf16";
     row.time_us = 10;
     row.roofline_us = 9;
   }
-  EXPECT_THAT(headline(rows).back(), HasSubstr("2.00x  (1.00x to 4.00x in 2 cases), 90% of the roofline"));
+  EXPECT_THAT(headline(rows).back(),
+              HasSubstr("2.00x cuBLASLt bf16       (1.00x to 4.00x in 2 cases), 90% of the roofline"));
 }
 
 TEST(Check, PassesItsHardCasesOnTheCpu) {
@@ -292,7 +307,7 @@ TEST(GpuBench, TimesTheChoiceBesideCublasLt) {
     EXPECT_GT(row["speedup"].get<double>(), 0) << row;
   }
   EXPECT_EQ(chosen, 2) << rows;
-  EXPECT_EQ(baselines, 2) << rows;
+  EXPECT_EQ(baselines, 1) << rows;
 }
 
 TEST(GpuBench, SustainedRowsReportPower) {

@@ -1,5 +1,4 @@
 // From a model's config.json to its products, and to the time of a step.
-#include "cli/model_plan.hpp"
 #include "core/file.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
@@ -13,9 +12,9 @@ namespace {
 using testing::HasSubstr;
 
 std::string products(const std::string& path, int tp = 1, int ep = 1) {
-  const measure::Model model = measure::read_model_config(path, {tp, ep});
+  const measure::Model model = measure::read_model(path, {tp, ep});
   std::string list;
-  for (const measure::ModelGemm& gemm : model.gemms) {
+  for (const measure::ModelGemm& gemm : model.weights) {
     list +=
         text("{} {} {}x{}{}; ", gemm.count, gemm.name, gemm.n, gemm.k, gemm.experts ? text("/{}", gemm.experts) : "");
   }
@@ -48,7 +47,8 @@ TEST(Model, WeightMemoryMatchesThePublishedParameterCounts) {
   for (const auto& [name, count] : billions) {
     Selection selection;
     selection.model = published(name);
-    EXPECT_NEAR(ModelPlan(selection).steps({}).front().weight_bytes / 2e9, count, 0.002 * count) << name;
+    selection.formats = {"bf16"};
+    EXPECT_NEAR(selected_model(selection).steps({}).front().weight_bytes / 2e9, count, 0.002 * count) << name;
   }
 }
 
@@ -125,10 +125,39 @@ TEST_F(SmallModel, AStepIsTheSumOfItsProducts) {
   EXPECT_LT(steps[1]["weight_bytes"].integer(), steps[0]["weight_bytes"].integer() / 2);
 }
 
+TEST_F(SmallModel, AStepRunsWhatAConvertedModelDoes) {
+  Selection selection;
+  selection.model = config(experts + R"(, "model_type": "qwen2_moe", "mlp_only_layers": [0], "head_dim": 64)");
+  selection.formats = {"fp8-row"};
+  selection.tokens = {"3"};
+  std::vector<std::string> cases;
+  for (measure::Case& spec : selected_model(selection).cases()) {
+    spec.label.clear();
+    cases.push_back(summary(spec));
+  }
+  EXPECT_THAT(cases, testing::ElementsAre(
+                         "fp8-row 3x512x128 bias=bf16 quantize-x", "fp8-row 3x128x256 quantize-x",
+                         "fp8-row 3x512x128 quantize-x swiglu", "fp8-row 3x128x256 quantize-x", "bf16 3x8x128",
+                         "fp8-row layer tokens=3 hidden=128 intermediate=64 experts=8 top_k=2", "bf16 3x99x128"));
+}
+
+TEST_F(SmallModel, ItsListTimesNothingAndWarmingTakesIt) {
+  ASSERT_EQ(command("bench --list --tp 2 --json " + folder / "list --model " + config(experts)).status, Exit::fine);
+  const report::Report listed = report::read_report(folder / "list");
+  EXPECT_THAT(listed.results, testing::IsEmpty());
+  EXPECT_EQ(listed.model.name, folder.path());
+  EXPECT_EQ(listed.model.tp, 2);
+  const auto& [name, count, n, k, groups] = listed.model.products.at(3);
+  EXPECT_EQ(text("{} {} {}x{}/{}", count, name, n, k, groups), "4 experts.gate_up 64x128/8");
+  EXPECT_THAT(command("warm --device cpu --tokens 4 --format bf16 --model " + config()).out,
+              HasSubstr("for 18 problems"));
+  expect_refusal("bench --model Qwen/Qwen3-8B", Exit::bad_usage, "a name on the hub needs");
+}
+
 TEST_F(SmallModel, AStepWithAnUntimedProductHasNoTime) {
   Selection selection;
   selection.model = config();
-  const report::ModelStep step = ModelPlan(selection).steps({}).front();
+  const report::ModelStep step = selected_model(selection).steps({}).front();
   EXPECT_FALSE(step.time_us);
   EXPECT_THAT(step.lacks, HasSubstr("a time for qkv"));
 }

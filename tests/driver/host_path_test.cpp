@@ -153,7 +153,8 @@ TEST_F(FakeDriver, EveryCandidateOfRandomCasesLaunchesLegally) {
 }
 
 TEST_F(FakeDriver, EverySuiteLaunchesLegally) {
-  expect_fine("check --device cuda --defaults-only --suite decode,prefill,train,tflops,moe,moe-layer,fp4,quantize");
+  expect_fine(
+      "check --device cuda --defaults-only --suite decode,chain,prefill,train,tflops,moe,moe-layer,fp4,quantize");
   expect_fine(std::string("bench --device cuda --suite quick") + cli::kBriefly);
 }
 
@@ -166,6 +167,20 @@ TEST_F(FakeDriver, OlderCardsAndLibrariesGetOnlyWhatTheyHave) {
   };
   expect_in_new_process([&] { return check_on({.compute_capability = 80}); }, 0, "");
   expect_in_new_process([&] { return check_on({.driver_version = 12020, .cublaslt_version = 120205}); }, 0, "");
+}
+
+TEST_F(FakeDriver, TheBaselineIsWhatAUserWouldRun) {
+  const ScratchFolder folder;
+  expect_fine("bench --device cuda --shape 16x256x512 --grouped 256x512 --suite chain --format int4,fp8-block --json " +
+              folder / "r" + cli::kBriefly);
+  std::set<std::string> baselines;
+  for (const report::ResultRow& row : report::read_report(folder / "r").results) {
+    if (row.chosen) baselines.insert(text("{} {}: {}", row.suite, row.format, row.baseline_name));
+    EXPECT_FALSE(row.baseline && row.format == "int4");
+  }
+  EXPECT_THAT(baselines, testing::ElementsAre("chain fp8-block: cuBLASLt fp8-block", "chain int4: cuBLASLt bf16",
+                                              "grouped fp8-block: roofline", "grouped int4: roofline",
+                                              "shape fp8-block: cuBLASLt fp8-block", "shape int4: cuBLASLt bf16"));
 }
 
 TEST_F(FakeDriver, HopperKeepsTheScalesThatAnOldCublasLtWouldEmulate) {

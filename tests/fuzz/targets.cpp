@@ -6,7 +6,6 @@
 
 #include "checkpoint/safetensors.hpp"
 #include "cli/command.hpp"
-#include "cli/model_plan.hpp"
 #include "cli/parse.hpp"
 #include "core/file.hpp"
 #include "core/json.hpp"
@@ -51,7 +50,7 @@ void read_model(std::string_view input) {
   selection.model = saved("model.json", input);
   selection.tokens = {"1"};
   selection.tp = 1 << input.size() % 2;
-  const cli::ModelPlan plan(selection);
+  const measure::ModelPlan plan = cli::selected_model(selection);
   for (const measure::Case& spec : plan.cases()) ensure(std::min({spec.m, spec.n, spec.k}) > 0, "sizes are positive");
   for (const report::ModelStep& step : plan.steps({})) ensure(step.weight_bytes > 0, "a model has weights");
 }

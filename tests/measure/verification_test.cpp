@@ -5,6 +5,7 @@
 
 #include "matmill/matmill.hpp"
 #include "measure/bench.hpp"
+#include "measure/cases/cost.hpp"
 #include "measure/cases/dice.hpp"
 #include "measure/cases/hazards.hpp"
 #include "measure/cases/routing.hpp"
@@ -286,35 +287,24 @@ TEST(Bound, AdmitsALayerWhoseIntermediateCodesFlip) {
   }
 }
 
-template <class W>
-void expect_baseline_right(const Case& spec, Device device, Backend backend) {
-  Rig<W> rig(varied(spec), device);
-  const Lineup lineup = rig.workload.per_expert_baseline(backend);
-  ASSERT_EQ(lineup.refusal, "") << summary(spec);
-  EXPECT_FALSE(lineup.contenders.front().chosen);
-  EXPECT_EQ(Checker(device, {}).examine(rig.workload, lineup.contenders.front()).fault, "") << summary(spec);
-}
-
-void expect_per_expert_calls_right(Device device, Backend backend) {
-  const std::vector<int32_t> rows = {3, 0, 17, 3};
-  for (const Format format :
-       {Format::bf16, Format::fp8_tensor, Format::fp8_row, Format::fp8_block, Format::nvfp4_a16}) {
-    for (const Grouping grouping : {Grouping::offsets, Grouping::masked}) {
-      Case spec = grouped_case(format, grouping, rows, 256, 384);
-      spec.bias_type = DType::f32;
-      expect_baseline_right<ProductWorkload>(spec, device, backend);
-    }
-    expect_baseline_right<LayerWorkload>(layer_case(format, 4, 256, 128, routing_with_rows(rows, 2)), device, backend);
+TEST(Chain, EachProductReadsTheLastAndIsJudged) {
+  for (const Format format : {Format::bf16, Format::fp8_block, Format::int4}) {
+    Case spec = dense_case(format, 3, 512, 128);
+    spec.task = Task::chain;
+    spec.quantizes_x = true;
+    spec.qkv_width = 384;
+    spec.attention_width = 256;
+    EXPECT_EQ(flops(spec), 2 * 3 * 128 * (384 + 256 + 512 + 256));
+    Memory memory(Device::cpu());
+    const std::unique_ptr<Workload> workload = make_workload(spec, memory);
+    workload->prepare();
+    const Contender whole = workload->lineup(Backend::cpu, Breadth::default_only).contenders.at(0);
+    EXPECT_TRUE(whole.chosen);
+    const Verdict verdict = Checker(Device::cpu(), {}).examine(*workload, whole);
+    EXPECT_EQ(verdict.fault, "");
+    EXPECT_GT(verdict.relative_error, 0);
+    EXPECT_THAT(workload->verify().fault, testing::HasSubstr("in 3x384x128, 1152 of 1152 elements are wrong"));
   }
-}
-
-TEST(PerExpertBaseline, ComputesGroupedProductsAndLayers) {
-  expect_per_expert_calls_right(Device::cpu(), Backend::cpu);
-}
-
-TEST(GpuPerExpertBaseline, ComputesGroupedProductsAndLayers) {
-  MATMILL_SKIP_WITHOUT_GPU();
-  expect_per_expert_calls_right(Device::cuda(), Backend::cublaslt);
 }
 
 TEST(GpuPlantedFault, EachIsCaught) {

@@ -69,6 +69,15 @@ def test_the_variables_record_until_exit_and_warn_once(tmp_path):
     assert [line["calls"] for line in lines_of(tmp_path / "problems.jsonl")] == [4]
 
 
+def test_a_file_that_serves_no_call_says_so_at_exit(tmp_path):
+    (tmp_path / "tuning.jsonl").touch()
+    program = "import torch, matmill\nmatmill.linear(torch.ones(2, 8), torch.ones(2, 8))\nprint(matmill.tuning_hits())"
+    variables = {**os.environ, "MATMILL_TUNING": str(tmp_path / "tuning.jsonl")}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True, check=True)
+    assert "calls=1, hits=0" in done.stdout
+    assert "served none of this program's 1 calls" in done.stderr
+
+
 def test_a_forked_worker_leaves_all_its_counts(tmp_path):
     def work():
         matmill.record_problems(tmp_path / "problems.jsonl")

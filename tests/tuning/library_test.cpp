@@ -220,6 +220,9 @@ TEST_F(TuningFile, TheApiFollowsItUntilToldToStop) {
   use_tuning(path);
   EXPECT_EQ(explain(product(4)).reason, "tuned in " + path);
   EXPECT_THAT(explain(product(5)).reason, HasSubstr("no entry"));
+  for (const int64_t m : {3, 4, 5}) matmul(product(m));
+  EXPECT_EQ(tuning_hits().calls, 3);
+  EXPECT_EQ(tuning_hits().hits, 2);
   EXPECT_EQ(matmill_use_tuning((folder / "missing").c_str()), MATMILL_INVALID_ARGUMENT);
   EXPECT_EQ(explain(product(4)).reason, "tuned in " + path);
   EXPECT_EQ(matmill_use_tuning(nullptr), MATMILL_OK);

@@ -31,7 +31,7 @@ def run_command(selection: list[str]) -> dict[str, Any]:
 
 
 def is_comparable(row: Row) -> bool:
-    return row["status"] == "ok" and row["mode"] == "default" and row["suite"] not in ("quantize", "moe-layer")
+    return row["status"] == "ok" and row["mode"] == "default" and row["suite"] not in ("quantize", "moe-layer", "chain")
 
 
 @dataclass

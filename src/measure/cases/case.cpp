@@ -96,6 +96,23 @@ Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermed
   return spec;
 }
 
+std::vector<Case> links_of(const Case& chain) {
+  std::vector<Case> links;
+  const auto add = [&](int64_t n, int64_t k) -> Case& {
+    Case& link = links.emplace_back(chain);
+    link.task = Task::product;
+    link.n = n;
+    link.k = k;
+    link.seed += links.size();
+    return link;
+  };
+  add(chain.qkv_width, chain.k);
+  add(chain.k, chain.attention_width).x.padding = chain.qkv_width - chain.attention_width;
+  add(chain.n, chain.k).epilogue.activation = Activation::swiglu;
+  add(chain.k, chain.n / 2);
+  return links;
+}
+
 Storage x_storage(const Case& spec) {
   const FormatTraits format = traits(spec.format);
   if (format.x == Encoding::plain || spec.task == Task::layer || spec.quantizes_x) {
@@ -105,7 +122,7 @@ Storage x_storage(const Case& spec) {
 }
 
 Encoding x_quantization(const Case& spec) {
-  return spec.quantizes_x && spec.task == Task::product ? traits(spec.format).x : Encoding::plain;
+  return spec.quantizes_x && spec.task != Task::layer ? traits(spec.format).x : Encoding::plain;
 }
 
 Storage w_storage(const Case& spec) {
@@ -193,6 +210,7 @@ std::string summary(const Case& spec) {
     words = text("{} layer tokens={} hidden={} intermediate={} experts={} top_k={}", name(spec.format), spec.m, spec.k,
                  out_cols(spec), spec.experts, spec.routing.top_k);
   }
+  if (spec.task == Task::chain) words += text(" chain qkv={} attention={}", spec.qkv_width, spec.attention_width);
   if (spec.grouping != Grouping::none) words += text(" {} experts={}", name(spec.grouping), spec.experts);
   if (spec.batches != 1) words += text(" batches={}", spec.batches);
   if (spec.broadcast_x) words += " x.broadcast";

@@ -13,7 +13,7 @@
 
 namespace matmill::measure {
 
-enum class Task { product, layer, quantize };
+enum class Task { product, layer, quantize, chain };
 
 enum class Data {
   normal,
@@ -54,6 +54,7 @@ struct LayerVariant {
 };
 
 /// A layer has m tokens and hidden size k, and n counts the rows of w_gate_up. A quantizer takes an m by k matrix.
+/// A chain is a dense decoder layer's four products in turn, and has the m, n and k of gate_up.
 struct Case {
   std::string suite;  ///< or the kind of hazard
   std::string label;
@@ -72,6 +73,8 @@ struct Case {
   LayerRouting routing;
   LayerVariant variant;
   std::string quantizer;
+  std::int64_t qkv_width = 0;        ///< of a chain
+  std::int64_t attention_width = 0;  ///< of a chain: the columns of qkv that the next product takes
 
   DType activation_type = DType::bf16;  ///< of weight-only formats, and of an x that the call quantizes
   bool quantizes_x = false;             ///< a product does so, if its format has a quantized x
@@ -102,6 +105,7 @@ struct Case {
 constexpr SwigluParameters kGptOssSwiglu = {1.702F, 7, 1};
 
 inline std::span<const Format> all_formats() { return kFormats; }
+inline bool has_experts(const Case& spec) { return spec.task == Task::layer || spec.grouping != Grouping::none; }
 /// Whether a mixture-of-experts layer can have this format.
 bool has_layers(Format format);
 
@@ -114,6 +118,9 @@ Case grouped_case(Format format, Grouping grouping, std::span<const std::int32_t
 
 Case layer_case(Format format, std::int32_t experts, std::int64_t hidden, std::int64_t intermediate,
                 LayerRouting routing, Activation activation = Activation::swiglu);
+
+/// The products of a chain, each with the layout in which the one before leaves its x.
+std::vector<Case> links_of(const Case& chain);
 
 /// Of x as the call gets it.
 Storage x_storage(const Case& spec);

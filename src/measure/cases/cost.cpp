@@ -27,12 +27,18 @@ double real(int64_t value) { return static_cast<double>(value); }
 /// Per element, read and written.
 double out_bytes(const Case& spec) { return stored_bytes(out_storage(spec)) * (spec.epilogue.accumulate ? 2 : 1); }
 
-/// Of one expert or batch.
-double weight_elements(const Case& spec) {
-  return real(spec.n + (spec.task == Task::layer ? out_cols(spec) : 0)) * real(spec.k);
+template <class Cost>
+double over_links(const Case& chain, const Cost& cost) {
+  double sum = 0;
+  for (const Case& link : links_of(chain)) sum += cost(link);
+  return sum;
 }
 
-bool has_experts(const Case& spec) { return spec.task == Task::layer || spec.grouping != Grouping::none; }
+/// Of one expert or batch.
+double weight_elements(const Case& spec) {
+  if (spec.task == Task::chain) return over_links(spec, weight_elements);
+  return real(spec.n + (spec.task == Task::layer ? out_cols(spec) : 0)) * real(spec.k);
+}
 
 double stacked_weights(const Case& spec) {
   if (has_experts(spec)) return spec.experts;
@@ -51,6 +57,7 @@ double used_weights(const Case& spec) {
 double flops(const Case& spec) { return 2 * real(total_rows(spec)) * weight_elements(spec); }
 
 double traffic_bytes(const Case& spec) {
+  if (spec.task == Task::chain) return over_links(spec, traffic_bytes);
   const double x_elements = real(spec.m) * real(spec.k);
   if (spec.task == Task::quantize) return x_elements * (2 + stored_bytes({.encoding = quantizer_of(spec).encoding}));
   const double weights = used_weights(spec) * weight_elements(spec) * stored_bytes(w_storage(spec));
@@ -70,6 +77,8 @@ int weight_copies(const Case& spec) {
 }
 
 double memory_bytes(const Case& spec, int weight_copies) {
+  if (spec.task == Task::chain)
+    return over_links(spec, [&](const Case& link) { return memory_bytes(link, weight_copies); });
   const double rows = real(spec.m) * real(spec.grouping == Grouping::masked ? spec.experts : spec.batches);
   if (spec.task == Task::quantize) return rows * real(spec.k) * (2 * weight_copies + 2);
   const Storage w = w_storage(spec);

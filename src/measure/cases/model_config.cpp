@@ -1,12 +1,9 @@
 #include "measure/cases/model_config.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "core/json.hpp"
 #include "core/text.hpp"
-#include "measure/cases/routing_file.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -29,7 +26,7 @@ class Derivation {
  public:
   Derivation(const Json& root, Parallelism parallelism)
       : root_(root),
-        config_(root["text_config"].is_null() ? root : root["text_config"]),
+        config_(text_config(root)),
         type_(config_["model_type"].name_or("")),
         tp_(parallelism.tp),
         ep_(parallelism.ep),
@@ -45,14 +42,6 @@ class Derivation {
                 {"q_lora_rank", "kv_lora_rank"});
     if (!type_.empty() && !is_known_family(type_)) {
       leave_out(text("any product particular to {:.40}", type_), "only Transformers knows that family's layers");
-    }
-    for (const std::string& key : root_.keys()) {
-      if (key.ends_with("_config") && contains_any(key, {"vision", "audio", "encoder"}) && root_[key].is_object()) {
-        leave_out(key, "only the language model is read");
-      }
-    }
-    if (!is_off(config_["num_nextn_predict_layers"])) {
-      leave_out("num_nextn_predict_layers", "they run only under speculative decoding");
     }
     return std::move(model_);
   }
@@ -85,10 +74,22 @@ class Derivation {
     return unknown.empty();
   }
 
-  void add(ModelGemm gemm) {
-    require(std::max(gemm.n, gemm.k) <= kMostSize, "the model's {} would be {}x{}; no side may exceed {}", gemm.name,
-            gemm.n, gemm.k, kMostSize);
-    if (gemm.count > 0) model_.gemms.push_back(std::move(gemm));
+  void add_weight(const ModelGemm& gemm) {
+    if (gemm.count > 0) model_.weights.push_back(gemm);
+  }
+
+  void add_call(const ModelGemm& gemm) {
+    if (gemm.count > 0) model_.calls.push_back(gemm);
+  }
+
+  void add(const ModelGemm& gemm) {
+    add_weight(gemm);
+    add_call(gemm);
+  }
+
+  [[nodiscard]] bool has_flag(Words keys, bool usual) const {
+    const auto* key = std::ranges::find_if(keys, [&](std::string_view one) { return !config_[std::string(one)].is_null(); });
+    return key == keys.end() ? usual : !is_off(config_[std::string(*key)]);
   }
 
   void add_attention() {
@@ -123,8 +124,12 @@ class Derivation {
     const int64_t value_dim = size_or("v_head_dim", head_dim);
     const int64_t all_kv_heads = size_or("num_key_value_heads", all_heads);
     const int64_t kv_heads = tp_ % all_kv_heads == 0 ? 1 : split(all_kv_heads, tp_, "num_key_value_heads");
-    add({"qkv", layers, (heads + kv_heads) * head_dim + kv_heads * value_dim, hidden_});
-    add({"o", layers, hidden_, heads * value_dim});
+    const bool bias = has_flag({"attention_bias", "use_bias"}, is_among(type_, {"phi", "gpt_neox", "starcoder2", "gpt_oss"}));
+    ModelGemm qkv = {"qkv", layers, (heads + kv_heads) * head_dim + kv_heads * value_dim, hidden_};
+    qkv.bias = bias || has_flag({"qkv_bias"}, type_.starts_with("qwen2"));
+    if (!is_among(type_, {"phi3", "gpt_neox"})) qkv.parts = {heads * head_dim, kv_heads * head_dim, kv_heads * value_dim};
+    add(qkv);
+    add({.name = "o", .count = layers, .n = hidden_, .k = heads * value_dim, .bias = bias});
   }
 
   /// Every GPU has the whole of the projections to the latent vectors.
@@ -134,7 +139,9 @@ class Derivation {
     const int64_t rope = size("qk_rope_head_dim");
     const int64_t nope = size("qk_nope_head_dim");
     const int64_t value = size("v_head_dim");
-    add({q_rank > 0 ? "qkv_a" : "kv_a", layers, q_rank + kv_rank + rope, hidden_});
+    add_weight({q_rank > 0 ? "qkv_a" : "kv_a", layers, q_rank + kv_rank + rope, hidden_});
+    if (q_rank > 0) add_call({"q_a", layers, q_rank, hidden_});
+    add_call({"kv_a", layers, kv_rank + rope, hidden_});
     add({q_rank > 0 ? "q_b" : "q", layers, heads * (nope + rope), q_rank > 0 ? q_rank : hidden_});
     add({"kv_b", layers, heads * (nope + value), kv_rank});
     add({"o", layers, hidden_, heads * value});
@@ -155,9 +162,23 @@ class Derivation {
     return std::count(sparse.begin(), sparse.end(), true);
   }
 
-  void add_mlp(const std::string& prefix, int64_t count, int64_t width, int32_t experts = 0) {
-    add({prefix + (gated_ ? "gate_up" : "up"), count, gated_ ? 2 * width : width, hidden_, experts});
-    add({prefix + "down", count, hidden_, width, experts});
+  void add_mlp(const std::string& prefix, int64_t count, int64_t width, int32_t experts = 0, int32_t top_k = 0) {
+    const bool is_gpt_oss = type_ == "gpt_oss";
+    const bool bias = has_flag({"mlp_bias", "use_bias"}, is_gpt_oss || is_among(type_, {"phi", "gpt_neox", "starcoder2"}));
+    ModelGemm up = {prefix + (gated_ ? "gate_up" : "up"), count, gated_ ? 2 * width : width, hidden_, experts, true, top_k};
+    ModelGemm down = {prefix + "down", count, hidden_, width, experts, true, top_k};
+    up.bias = down.bias = bias;
+    if (gated_ && experts == 0 && type_ != "phi3") up.parts = {width, width};
+    add_weight(up);
+    add_weight(down);
+    if (is_among(config_["hidden_act"].name_or(""), {"silu", "swish", "swiglu"})) up.activation = Activation::swiglu;
+    if (experts > 0) {
+      up.name = "experts";
+      up.down_k = width;
+      up.swiglu_parameters = is_gpt_oss;
+    }
+    add_call(up);
+    if (experts == 0) add_call(down);
   }
 
   void add_feed_forward() {
@@ -183,18 +204,15 @@ class Derivation {
   }
 
   void add_experts(int64_t layers, int64_t experts) {
-    require(experts <= kMostExperts, "the model has {} experts; at most {} are supported", experts, kMostExperts);
     require(tp_ % ep_ == 0 || ep_ % tp_ == 0, "--tp is {} and --ep is {}; one must be a multiple of the other", tp_,
             ep_);
     const bool has_other_spelling = config_["num_experts_per_tok"].is_null() && !config_["experts_per_token"].is_null();
     const Json top_k = config_[has_other_spelling ? "experts_per_token" : "num_experts_per_tok"];
-    model_.experts = static_cast<int32_t>(experts);
-    model_.top_k = static_cast<int32_t>(top_k.integer(1, experts));
     const int64_t width =
         size(config_["moe_intermediate_size"].is_null() ? "intermediate_size" : "moe_intermediate_size");
-    add({"router", layers, experts, hidden_, 0, false});
+    add({.name = "router", .count = layers, .n = experts, .k = hidden_, .quantized = false, .bias = type_ == "gpt_oss"});
     add_mlp("experts.", layers, split(width, std::max<int64_t>(tp_ / ep_, 1), "an expert's width"),
-            static_cast<int32_t>(split(experts, ep_, "the number of experts", "--ep")));
+            static_cast<int32_t>(split(experts, ep_, "the number of experts", "--ep")), static_cast<int32_t>(top_k.integer(1, experts)));
     const int64_t gated_width = size_or("shared_expert_intermediate_size", 0, 0);
     const int64_t shared_width = gated_width > 0 ? gated_width : size_or("n_shared_experts", 0, 0) * width;
     if (shared_width > 0) add_mlp("shared.", layers, split(shared_width, tp_, "the shared experts' width"));
@@ -204,7 +222,7 @@ class Derivation {
   void add_head() {
     if (config_["vocab_size"].is_null()) return leave_out("the head and the embedding", "vocab_size is missing");
     const int64_t rows = (size("vocab_size") + tp_ - 1) / tp_;
-    add({"head", 1, rows, hidden_, 0, false});
+    add({.name = "head", .n = rows, .k = hidden_, .quantized = false, .bias = type_ == "phi"});
     const Json tied = (config_["tie_word_embeddings"].is_null() ? root_ : config_)["tie_word_embeddings"];
     if (tied.is_null()) leave_out("the embedding's memory", "tie_word_embeddings is missing");
     if (!tied.flag_or(true)) model_.embedding_elements = rows * hidden_;
@@ -223,9 +241,6 @@ class Derivation {
 
 }  // namespace
 
-Model read_model_config(const std::string& path, Parallelism parallelism) {
-  const bool is_folder = access((path + "/.").c_str(), F_OK) == 0;
-  return Derivation(Json::read(is_folder ? path + "/config.json" : path), parallelism).run();
-}
+Model parse_model_config(const Json& config, Parallelism parallelism) { return Derivation(config, parallelism).run(); }
 
 }  // namespace matmill::measure

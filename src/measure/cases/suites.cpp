@@ -68,6 +68,18 @@ std::vector<SparseModel> sparse_models() {
           {{"gpt-oss-20b layer", 5760, 2880, 32}, 4, {mxfp4_a16}, false, kGptOssSwiglu, DType::bf16}};
 }
 
+struct DenseLayer {
+  const char* label;
+  int64_t qkv;
+  int64_t attention;
+  int64_t hidden;
+  int64_t intermediate;
+};
+
+constexpr std::array<DenseLayer, 3> kChains = {{{"Llama-8B", 6144, 4096, 4096, 14336},
+                                                {"Llama-70B, TP 8", 1280, 1024, 8192, 3584},
+                                                {"Qwen3-32B, TP 2", 5120, 4096, 5120, 12800}}};
+
 int64_t log_uniform(Dice& dice, int64_t least, int64_t most) {
   const double share = static_cast<double>(dice.between(0, 1000)) / 1000;
   return std::llround(std::pow(static_cast<double>(least), 1 - share) * std::pow(static_cast<double>(most), share));
@@ -91,6 +103,21 @@ class Builder {
     for (const Format format :
          formats({bf16, fp16, fp8_tensor, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp4_a16, mxfp8_a16})) {
       decode_cases("decode", format, kDecode, {1, 16, 64, 256});
+    }
+  }
+
+  void chain() {
+    for (const Format format : formats({bf16, fp8_block, fp8_row, int4, nvfp4_a16})) {
+      for (const DenseLayer& layer : std::span(kChains).first(options_.small ? 1 : kChains.size())) {
+        for (const int64_t m : {1, 16, 48, 100, 200}) {
+          Case spec = dense_case(format, m, 2 * width(layer.intermediate), width(layer.hidden));
+          spec.task = Task::chain;
+          spec.quantizes_x = true;
+          spec.qkv_width = width(layer.qkv);
+          spec.attention_width = width(layer.attention);
+          add("chain", layer.label, spec);
+        }
+      }
     }
   }
 
@@ -262,19 +289,20 @@ struct Suite {
   void (Builder::*build)();
 };
 
-constexpr std::array<Suite, 13> kSuites = {{{"quick", &Builder::quick},
-                                            {"decode", &Builder::decode},
-                                            {"prefill", &Builder::prefill},
-                                            {"sweep", &Builder::sweep},
-                                            {"broad", &Builder::broad},
-                                            {"train", &Builder::train},
-                                            {"tflops", &Builder::tflops},
-                                            {"moe", &Builder::moe},
-                                            {"moe-4", &Builder::moe_4},
-                                            {"moe-uniform128", &Builder::moe_uniform128},
-                                            {"moe-layer", &Builder::moe_layer},
-                                            {"fp4", &Builder::fp4},
-                                            {"quantize", &Builder::quantize}}};
+constexpr auto kSuites = std::to_array<Suite>({{"quick", &Builder::quick},
+                                               {"decode", &Builder::decode},
+                                               {"chain", &Builder::chain},
+                                               {"prefill", &Builder::prefill},
+                                               {"sweep", &Builder::sweep},
+                                               {"broad", &Builder::broad},
+                                               {"train", &Builder::train},
+                                               {"tflops", &Builder::tflops},
+                                               {"moe", &Builder::moe},
+                                               {"moe-4", &Builder::moe_4},
+                                               {"moe-uniform128", &Builder::moe_uniform128},
+                                               {"moe-layer", &Builder::moe_layer},
+                                               {"fp4", &Builder::fp4},
+                                               {"quantize", &Builder::quantize}});
 
 }  // namespace
 

@@ -84,15 +84,16 @@ class TunableOpSizes {
 /// ROCm's and older lines say whether scales are per row. Newer ones number the scaling of each operand: 0 for a
 /// tensor, 1 for rows, and from 2 on for blocks of 1x16, 1x32, 1x128 and 128x128.
 Format scaled_format(const TunableOpSizes& sizes) {
-  static const std::map<std::string, std::string> kFormats = {
-      {"00", "fp8-tensor"}, {"11", "fp8-row"}, {"22", "nvfp4"}, {"33", "mxfp8"}, {"54", "fp8-block"}};
+  using enum Format;
+  static const std::map<std::string, Format> kScalings = {
+      {"00", fp8_tensor}, {"11", fp8_row}, {"22", nvfp4}, {"33", mxfp8}, {"54", fp8_block}};
   const std::string row_wise = sizes.word_or("rw", "");
   const std::string w = sizes.word_or("ast", row_wise);
   const std::string x = sizes.word_or("bst", row_wise);
   require(!w.empty() && !x.empty(), "it lacks the parts ast and bst, or rw");
-  require(kFormats.contains(w + x), "matmill has no format with the scalings ast_{:.8} and bst_{:.8}", w, x);
+  require(kScalings.contains(w + x), "matmill has no format with the scalings ast_{:.8} and bst_{:.8}", w, x);
   const bool is_mxfp4 = w == "3" && sizes.word_or("a", "").starts_with("float4");
-  return is_mxfp4 ? Format::mxfp4 : parse_format(kFormats.at(w + x));
+  return is_mxfp4 ? mxfp4 : kScalings.at(w + x);
 }
 
 void set_scaled_types(const std::vector<std::string>& op, const TunableOpSizes& sizes, Case& spec) {

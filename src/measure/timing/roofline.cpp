@@ -40,8 +40,8 @@ double measure_bytes_per_us(const Stream& stream) {
   const int64_t fewer = blocks / 4;
   const std::vector<Timing> timings = time_in_turns(stream, {read(blocks), read(fewer)}, 1, brief_method(0));
   const auto bytes = [](int64_t count) { return static_cast<double>(count * ReadMemory::kBlockBytes); };
-  const double slope = bytes(blocks - fewer) / (timings[0].us.median - timings[1].us.median);
-  return std::max(slope, bytes(blocks) / timings[0].us.median);
+  const double more_us = timings[0].us.median - timings[1].us.median;
+  return std::max(more_us > 0 ? bytes(blocks - fewer) / more_us : 0, bytes(blocks) / timings[0].us.median);
 }
 
 /// 0 if cuBLASLt gives no right result; the run's own rows then set the peak.
@@ -76,6 +76,11 @@ double& Roofline::flops_per_us(const Case& spec) {
 }
 
 double Roofline::floor_us(const Case& spec) {
+  if (spec.task == Task::chain) {
+    double sum = 0;
+    for (const Case& link : links_of(spec)) sum += floor_us(link);
+    return sum;
+  }
   if (bytes_per_us_ == 0) bytes_per_us_ = measure_bytes_per_us(stream_);
   const double peak = spec.task == Task::quantize ? 0 : flops_per_us(spec);
   return std::max(traffic_bytes(spec) / bytes_per_us_, peak == 0 ? 0 : flops(spec) / peak);

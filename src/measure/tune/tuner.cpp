@@ -31,10 +31,11 @@ tuning::Signature signature_of(const Case& spec) {
   });
 }
 
-Contender tuned_choice(const Case& spec, Device device, const tuning::Table& table) {
+Contender tuned_choice(const Case& spec, Device device, const tuning::Table* table) {
   return with_problem(spec, device, [&](const auto& problem) {
     const auto offer_all = [&](Backend backend) { return offer(backend, problem, Breadth::all); };
-    const auto candidate = tuning::consult(table, problem, *choose(problem), offer_all).candidate;
+    const auto untuned = *choose(problem);
+    const auto candidate = (table == nullptr ? untuned : tuning::consult(*table, problem, untuned, offer_all)).candidate;
     Contender contender;
     contender.backend = candidate->backend();
     contender.config = candidate->config();
@@ -46,8 +47,8 @@ Contender tuned_choice(const Case& spec, Device device, const tuning::Table& tab
 void add_tuned(const Case& spec, const Workload& workload, Device device, const tuning::Table& table,
                std::vector<Contender>& contenders) {
   const auto chosen = std::ranges::find_if(contenders, &Contender::chosen);
-  if (spec.task == Task::quantize || chosen == contenders.end()) return;
-  const Contender pick = tuned_choice(spec, device, table);
+  if (spec.task == Task::quantize || spec.task == Task::chain || chosen == contenders.end()) return;
+  const Contender pick = tuned_choice(spec, device, &table);
   chosen->tuned = is_same(*chosen, pick);
   if (chosen->tuned) return;
   Lineup lineup = workload.lineup(pick.backend, Breadth::all);

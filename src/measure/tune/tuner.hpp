@@ -13,8 +13,8 @@ namespace matmill::measure {
 /// Of a product or a layer. Throws invalid_argument if the library would.
 tuning::Signature signature_of(const Case& spec);
 
-/// What the API would run for a product or a layer with this table. It has no call. Needs a DeviceScope.
-Contender tuned_choice(const Case& spec, Device device, const tuning::Table& table);
+/// What the API would run for a product or a layer with this table, or with none. It has no call. Needs a DeviceScope.
+Contender tuned_choice(const Case& spec, Device device, const tuning::Table* table);
 
 /// Marks the chosen one of `contenders` as tuned, or adds the table's pick if that is another.
 void add_tuned(const Case& spec, const Workload& workload, Device device, const tuning::Table& table,

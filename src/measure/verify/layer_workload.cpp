@@ -3,10 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/steps/unfused_moe.hpp"
 #include "measure/cases/dice.hpp"
 #include "measure/verify/lineup.hpp"
-#include "measure/verify/per_expert.hpp"
 #include "measure/verify/reference.hpp"
 
 namespace matmill::measure {
@@ -129,12 +127,6 @@ LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies
 }
 
 Lineup LayerWorkload::lineup(Backend backend, Breadth breadth) const { return lineup_of(backend, breadth, problems_); }
-
-Lineup LayerWorkload::per_expert_baseline(Backend backend) const {
-  const std::vector<Segment> segments = segments_of(spec_);
-  const auto offer_product = [&](const Problem& product) { return offer_per_expert(backend, product, segments); };
-  return lineup_of(unfused_moe::offer(backend, problem(), offer_product), problems_);
-}
 
 std::vector<KernelSpec> LayerWorkload::kernels() const {
   std::vector<KernelSpec> specs = gate_up_.kernels();

@@ -10,7 +10,6 @@ class LayerWorkload final : public Workload {
   LayerWorkload(const Case& spec, Memory& memory, int weight_copies = 1);
 
   [[nodiscard]] Lineup lineup(Backend backend, Breadth breadth) const override;
-  [[nodiscard]] Lineup per_expert_baseline(Backend backend) const override;
   [[nodiscard]] std::vector<KernelSpec> kernels() const override;
   void prepare() override;
   Verdict verify() override;

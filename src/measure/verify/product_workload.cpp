@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "measure/verify/lineup.hpp"
-#include "measure/verify/per_expert.hpp"
 
 namespace matmill::measure {
 namespace {
@@ -71,10 +70,6 @@ Lineup ProductWorkload::lineup(Backend backend, Breadth breadth) const {
   return lineup_of(backend, breadth, problems_);
 }
 
-Lineup ProductWorkload::per_expert_baseline(Backend backend) const {
-  return lineup_of(offer_per_expert(backend, problem(), segments_of(spec_)), problems_);
-}
-
 std::vector<KernelSpec> ProductWorkload::kernels() const {
   std::vector<KernelSpec> specs = x_.kernels();
   std::ranges::move(w_.kernels(), std::back_inserter(specs));
@@ -133,6 +128,17 @@ void ProductWorkload::prepare() {
   if (has_epilogue(problem())) finished_ = take_expected(memory_, element_count(out_.tensor()));
   out_.poison();
   place_addend();
+  reference_product(memory_.device(), reference_operands(), row_runs());
+}
+
+void ProductWorkload::borrow_x(void* data) {
+  for (Problem& problem : problems_) problem.x.values.data = data;
+}
+
+void ProductWorkload::follow_x() {
+  const Tensor own = x_.tensor();
+  copy_and_wait(memory_.device(), own.values.data, problem().x.values.data, span_bytes(own.values, extents_of(own)));
+  complete_x();
   reference_product(memory_.device(), reference_operands(), row_runs());
 }
 

@@ -27,11 +27,15 @@ class ProductWorkload final : public Workload {
   ProductWorkload(const Case& spec, Memory& memory, int weight_copies = 1, const Weights* filled = nullptr);
 
   [[nodiscard]] Lineup lineup(Backend backend, Breadth breadth) const override;
-  [[nodiscard]] Lineup per_expert_baseline(Backend backend) const override;
   [[nodiscard]] std::vector<KernelSpec> kernels() const override;
   void prepare() override;
   Verdict verify() override { return verify_after(1); }
   Verdict verify_after(int calls) override;
+
+  /// Calls then read x there, in the case's layout. Call follow_x() before each verdict.
+  void borrow_x(void* data);
+  /// Makes the reference that of the borrowed x as it is now.
+  void follow_x();
 
   [[nodiscard]] const Problem& problem() const { return problems_.front(); }
   [[nodiscard]] kernels::ReferenceOperands reference_operands() const;

@@ -57,7 +57,6 @@ class QuantizeWorkload final : public Workload {
             {}};
   }
 
-  [[nodiscard]] Lineup per_expert_baseline(Backend /*backend*/) const override { return {}; }
   [[nodiscard]] std::vector<KernelSpec> kernels() const override { return {}; }
 
   void prepare() override {

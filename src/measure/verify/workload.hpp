@@ -39,8 +39,6 @@ class Workload {
   virtual ~Workload() = default;
 
   [[nodiscard]] virtual Lineup lineup(Backend backend, Breadth breadth) const = 0;
-  /// For a grouped problem or a layer: dense calls, one per expert, with counts that the host knows.
-  [[nodiscard]] virtual Lineup per_expert_baseline(Backend backend) const = 0;
   /// What prepare() loads of the library's.
   [[nodiscard]] virtual std::vector<KernelSpec> kernels() const = 0;
 

@@ -18,7 +18,7 @@ function logAxis(values, base, start, end) {
   const ticks = [];
   const stride = Math.max(1, Math.ceil((high - low) / 8));
   for (let power = Math.floor(low / stride) * stride; power <= high; power += stride) {
-    const factors = base !== 10 || high - low > 2.5 ? [1] : high - low > 0.7 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
+    const factors = base !== 10 || high - low > 2.5 ? [1] : high - low > 1.1 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
     ticks.push(...factors.map((factor) => factor * base ** power).filter((tick) => log(tick) >= low && log(tick) <= high));
   }
   return { ticks, at: (value) => start + ((log(value) - low) / (high - low)) * (end - start) };
