@@ -18,7 +18,9 @@ constexpr std::size_t kHeatSize = 16;
 /// Beyond this the generic kernel would take most of a run's time.
 constexpr double kMostGenericFlops = 2e10;
 
-bool is_cublaslt_default(const Contender& contender) { return contender.backend == Backend::cublaslt && contender.is_default; }
+bool is_cublaslt_default(const Contender& contender) {
+  return contender.backend == Backend::cublaslt && contender.is_default;
+}
 
 /// Where cuBLASLt lacks a format, nobody would decode the weight at each call. They would keep it in 16 bits.
 bool decodes_first(const Contender& contender) {
@@ -191,9 +193,11 @@ ResultRow Bench::row_in_16_bits(const Case& spec) {
       Memory memory(stream_.device());
       const int copies = weight_copies(plain);
       const std::unique_ptr<Workload> workload = make_workload_keeping(plain, memory, copies, baseline_weights_);
-      run(plain, *workload, workload->lineup(Backend::cublaslt, Breadth::default_only).contenders, copies, [](const ResultRow&) {});
+      run(plain, *workload, workload->lineup(Backend::cublaslt, Breadth::default_only).contenders, copies,
+          [](const ResultRow&) {});
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::out_of_memory) throw;  // the case itself may still fit
+      if (error.code() != ErrorCode::out_of_memory) throw;
+      note_shortage(plain, error);  // the case itself may still fit
       baseline_weights_.reset();
     }
   }

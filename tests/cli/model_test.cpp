@@ -141,6 +141,22 @@ TEST_F(SmallModel, AStepRunsWhatAConvertedModelDoes) {
                          "fp8-row layer tokens=3 hidden=128 intermediate=64 experts=8 top_k=2", "bf16 3x99x128"));
 }
 
+TEST_F(SmallModel, AQuantizedCheckpointsOwnFormatIsTheDefault) {
+  const auto first_case = [&](const std::string& settings) {
+    Selection selection;
+    selection.model = config(R"("dtype": "float16", "quantization_config": {)" + settings + "}");
+    return summary(selected_model(selection).cases().at(0));
+  };
+  EXPECT_THAT(first_case(R"("quant_method": "awq", "bits": 4, "group_size": 64)"),
+              testing::ContainsRegex("^int4 .* activations=f16 group=64 asymmetric "));
+  EXPECT_THAT(first_case(R"("quant_method": "gptq", "bits": 4, "group_size": -1, "sym": true)"),
+              HasSubstr("group=0 ("));
+  EXPECT_THAT(first_case(R"("quant_method": "fp8", "weight_block_size": [128, 128])"),
+              testing::StartsWith("fp8-block"));
+  EXPECT_THAT(first_case(R"("quant_method": "modelopt", "quant_algo": "NVFP4")"), testing::StartsWith("nvfp4-a16"));
+  EXPECT_THAT(first_case(R"("quant_method": "bitsandbytes")"), testing::StartsWith("fp16"));
+}
+
 TEST_F(SmallModel, ItsListTimesNothingAndWarmingTakesIt) {
   ASSERT_EQ(command("bench --list --tp 2 --json " + folder / "list --model " + config(experts)).status, Exit::fine);
   const report::Report listed = report::read_report(folder / "list");

@@ -39,7 +39,7 @@ struct Parallelism {
 /// How a model's weights are stored and multiplied.
 struct ModelFormat {
   Format format = Format::bf16;
-  Encoding fp8_a16_encoding = Encoding::fp8_row;
+  Encoding w_encoding = Encoding::fp8_row;
   std::int32_t group_size = 128;
   bool asymmetric = false;
   std::optional<Format> experts{};  ///< where theirs is another
@@ -47,8 +47,8 @@ struct ModelFormat {
 };
 
 struct Model {
-  std::vector<ModelGemm> weights;  ///< as a server holds them: projections that share an input are one
-  std::vector<ModelGemm> calls;    ///< as a converted model makes them
+  std::vector<ModelGemm> weights;        ///< as a server holds them: projections that share an input are one
+  std::vector<ModelGemm> calls;          ///< as a converted model makes them
   std::int64_t embedding_elements = 0;   ///< on one GPU; 0 if the head shares them
   std::vector<std::string> not_derived;  ///< each part that is left out, and why
   DType type = DType::bf16;

@@ -17,10 +17,11 @@ constexpr int64_t kMostChoices = 1 << 26;
 /// The same weights with 16-bit activations.
 ModelFormat weight_only(ModelFormat stored) {
   const Encoding w = traits(stored.format).w;
-  const auto* found = std::ranges::find_if(kFormats, [&](Format one) { return is_weight_only(one) && takes_weights(one, w); });
+  const auto* found =
+      std::ranges::find_if(kFormats, [&](Format one) { return is_weight_only(one) && takes_weights(one, w); });
   if (found == kFormats.end() || is_weight_only(stored.format)) return stored;
   stored.format = *found;
-  stored.fp8_a16_encoding = w;
+  stored.w_encoding = w;
   return stored;
 }
 
@@ -28,7 +29,8 @@ ModelFormat weight_only(ModelFormat stored) {
 Case typed_case(const Model& model, const ModelGemm& gemm, ModelFormat stored, int64_t tokens) {
   if (gemm.experts > 0 && stored.experts) stored.format = *stored.experts;
   const bool stays_plain = !gemm.quantized || (stored.is_own && gemm.stored_plain);
-  if (is_plain(stored.format) ? stored.is_own : stays_plain) stored.format = model.type == DType::f16 ? Format::fp16 : Format::bf16;
+  if (is_plain(stored.format) ? stored.is_own : stays_plain)
+    stored.format = model.type == DType::f16 ? Format::fp16 : Format::bf16;
   if (gemm.experts > 0 && !has_layers(stored.format)) stored = weight_only(stored);
   Case spec = dense_case(stored.format, tokens, gemm.n, gemm.k);
   spec.suite = "model";
@@ -37,7 +39,7 @@ Case typed_case(const Model& model, const ModelGemm& gemm, ModelFormat stored, i
   spec.batches = gemm.batches;
   spec.activation_type = model.type;
   spec.quantizes_x = true;
-  spec.fp8_a16_encoding = stored.fp8_a16_encoding;
+  spec.w_encoding = stored.w_encoding;
   spec.group_size = stored.group_size;
   spec.asymmetric = stored.asymmetric;
   spec.epilogue.activation = gemm.activation;
@@ -56,7 +58,7 @@ std::vector<Case> joined_cases(Case spec, const std::vector<int64_t>& parts) {
     return apart;
   }
   if (spec.format == Format::fp8_tensor) spec.format = Format::fp8_row;
-  if (spec.fp8_a16_encoding == Encoding::fp8_tensor) spec.fp8_a16_encoding = Encoding::fp8_row;
+  if (spec.w_encoding == Encoding::fp8_tensor) spec.w_encoding = Encoding::fp8_row;
   spec.w.tensor_scale_per_row = w.outer == OuterScale::tensor_scale;
   return {spec};
 }
@@ -65,7 +67,8 @@ std::vector<Case> joined_cases(Case spec, const std::vector<int64_t>& parts) {
 LayerRouting busiest_routing(const ModelPlan& plan, const ModelGemm& layer, int64_t tokens) {
   const auto [tp, ep] = plan.parallelism;
   const int64_t routed = tokens * std::max<int64_t>(ep / tp, 1);
-  require(routed * layer.top_k <= kMostChoices, "{} tokens would each pick {} experts; lower --tokens to {} picks", routed, layer.top_k, kMostChoices);
+  require(routed * layer.top_k <= kMostChoices, "{} tokens would each pick {} experts; lower --tokens to {} picks",
+          routed, layer.top_k, kMostChoices);
   LayerRouting routing = random_routing(routed, layer.top_k, static_cast<int32_t>(layer.experts * ep), plan.seed);
   if (ep == 1) return routing;
   std::vector<int64_t> rows(ep);
@@ -119,7 +122,9 @@ double weight_bytes(const Model& model, const ModelFormat& format) {
   return sum;
 }
 
-bool is_with_constant_weights(const report::ResultRow& row) { return row.mode.find("constant-weights") != std::string::npos; }
+bool is_with_constant_weights(const report::ResultRow& row) {
+  return row.mode.find("constant-weights") != std::string::npos;
+}
 
 void add_time(std::optional<double>& total, const std::optional<double>& time, int64_t count) {
   total = total && time ? std::optional(*total + *time * static_cast<double>(count)) : std::nullopt;
@@ -128,21 +133,24 @@ void add_time(std::optional<double>& total, const std::optional<double>& time, i
 report::ModelStep step_of(const ModelPlan& plan, const std::vector<report::ResultRow>& rows, const ModelFormat& format,
                           int64_t tokens, bool constant_weights) {
   const Format named = is_plain(format.format) ? format.experts.value_or(format.format) : format.format;
-  report::ModelStep step{std::string(name(named)), tokens, constant_weights, 0.0, 0.0, weight_bytes(plan.model, format), {}};
+  report::ModelStep step{std::string(name(named)),         tokens, constant_weights, 0.0, 0.0,
+                         weight_bytes(plan.model, format), {}};
   const auto lacks = [&](std::string_view part) { step.lacks += text("{}{}", step.lacks.empty() ? "" : ", ", part); };
   bool has_roofline = false;
   for (const ModelGemm& call : plan.model.calls) {
     for (const Case& spec : cases_of(plan, call, format, tokens)) {
       const auto found = std::ranges::find_if(rows, [&](const report::ResultRow& row) {
-        return row.chosen && row.time_us && row.suite == spec.suite && row.label == spec.label && row.format == name(spec.format) &&
-               row.n == spec.n && row.k == spec.k && is_with_constant_weights(row) == constant_weights;
+        return row.chosen && row.time_us && row.suite == spec.suite && row.label == spec.label &&
+               row.format == name(spec.format) && row.n == spec.n && row.k == spec.k &&
+               is_with_constant_weights(row) == constant_weights;
       });
       const report::ResultRow row = found == rows.end() ? report::ResultRow{} : *found;
       add_time(step.time_us, row.time_us, call.count);
       add_time(step.baseline_us, row.baseline_us, call.count);
       if (!row.time_us) lacks("a time for " + call.name);
       has_roofline |= has_experts(spec);
-      if (!has_experts(spec) && (step.baseline_name.empty() || !is_plain(spec.format))) step.baseline_name = row.baseline_name;
+      if (!has_experts(spec) && (step.baseline_name.empty() || !is_plain(spec.format)))
+        step.baseline_name = row.baseline_name;
     }
   }
   if (has_roofline) step.baseline_name += ", experts at their roofline";
