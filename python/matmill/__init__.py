@@ -20,6 +20,7 @@ __all__ = [
     "explain",
     "explain_moe",
     "grouped_linear",
+    "intercept",
     "linear",
     "load",
     "matmul",
@@ -41,6 +42,7 @@ _WITH_TRANSFORMERS = {"MatmillConfig": "quantizer", "from_pretrained": "loading"
 if TYPE_CHECKING or find_spec("torch") is not None:
     from matmill import nn
     from matmill._checkpoint import load
+    from matmill._intercept import intercept
     from matmill._joining import concatenate, split, stack
     from matmill._models.conversion import convert, decoded_state_dict
     from matmill._models.report import Conversion
