@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,4 +18,6 @@ def command_path() -> Path:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
+    if find_spec("torch") and find_spec("transformers"):
+        os.environ.setdefault("MATMILL_PYTHON", sys.executable)  # for --model
     os.execv(command_path(), ["matmill", *sys.argv[1:]])
