@@ -154,7 +154,7 @@ TEST(Validate, NamesWhatIsWrongWithAProduct) {
                                [](Problem& p) {
                                  p.bias = {memory.data(), DType::i32};
                                }},
-                              {"only 4-bit weights", [](Problem& p) { p.w.packed = true; }},
+                              {"only 4-bit and mxfp8 weights", [](Problem& p) { p.w.packed = true; }},
                               {"grouping is 6", [](Problem& p) { p.groups.grouping = Grouping{6}; }}});
 }
 

@@ -11,7 +11,7 @@ import matmill
 from reference import relative_error
 from tiny_models import assert_logits_match, build, logits, tiny, tokens, transformers, twin_of
 
-WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block": 0.03}
+WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block": 0.03, "mxfp8": 0.03}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,7 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
         ("mixtral", "bf16"),
         ("mixtral", "int4"),
         ("qwen3_moe", "nvfp4"),
+        ("qwen3_moe", "mxfp8"),
         ("deepseek_v3", "fp8-block"),
         ("gpt_oss", "bf16"),
         ("gpt_oss", "mxfp4"),
@@ -53,7 +54,7 @@ def test_a_float32_model_is_unchanged_and_can_be_quantized(kind):
     assert_logits_match(logits(model), logits(twin_of(kind, model)))
 
 
-@pytest.mark.parametrize(("format", "limit"), [("fp8-block", 0.12), ("fp8-row", 0.12), ("nvfp4", 0.4)])
+@pytest.mark.parametrize(("format", "limit"), [("fp8-block", 0.12), ("fp8-row", 0.12), ("mxfp8", 0.12), ("nvfp4", 0.4)])
 def test_activations_are_quantized_on_request(format, limit, device):
     weight_only = matmill.convert(tiny("qwen3_moe", device), format)
     model = matmill.convert(tiny("qwen3_moe", device), format, quantize_activations=True)

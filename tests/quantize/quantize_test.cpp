@@ -199,14 +199,15 @@ TEST(Pack, KeepsEveryBitAndCanBeRefilled) {
     EXPECT_TRUE(same_bytes(restored.bytes(), weight.bytes()));
     if (!packed->packed) continue;
     for (int64_t col = 0; col < 256; ++col) {
-      EXPECT_EQ(load_code(packed, 1, col < 233 ? 127 : 0, col), 0);
+      const int64_t row = col < 233 ? 127 : 0;
+      EXPECT_EQ(is_fp8(storage.encoding) ? element_value(packed, 1, row, col) : load_code(packed, 1, row, col), 0);
       EXPECT_LE(std::abs(block_scale(packed, 1, 127, col)), 0x1p-127F);
     }
   }
 }
 
 TEST(Swizzle, GoesBothWays) {
-  for (const Storage& storage : {kNvfp4, kMxfp4}) {
+  for (const Storage& storage : {kNvfp4, kMxfp4, Storage{.encoding = Encoding::mxfp8}}) {
     const HostTensor source = normal_values(plain(DType::bf16, 2, 130, 80));
     const HostTensor original = quantized(source, storage);
     std::vector<uint8_t> swizzled(swizzled_scale_bytes(original));
