@@ -143,7 +143,7 @@ class _Description:
         elif not isinstance(module, nn.modules.conv._ConvNd):
             for leaf, w in module.named_parameters(recurse=False):
                 name = path if leaf == "weight" else f"{path}.{leaf}"
-                if w.dim() == 2 and (isinstance(module, nn.Linear) or leaf in _multiplied_attributes(type(module))):
+                if w.dim() == 2 and (isinstance(module, nn.Linear) or leaf in _multiplied_attributes(module.__class__)):
                     yield name, self._dense(name, module, *(w.mT if is_conv1d(module) else w).shape)
                 elif w.dim() >= 2 and w.numel() > 64 * self.config.hidden_size:
                     self.not_derived[_short(name)] = f"matmill does not know how {type(module).__name__} uses it"

@@ -20,7 +20,8 @@ std::vector<std::int64_t> parse_shape(std::string_view word, std::string_view fo
   constexpr std::string_view kTimesSign = "\u00D7";
   std::string plain = normalized(word);
   for (std::size_t at = plain.find(kTimesSign); at != std::string::npos; at = plain.find(kTimesSign)) {
-    plain.replace(at, kTimesSign.size(), "x");
+    plain[at] = 'x';
+    plain.erase(at + 1, kTimesSign.size() - 1);
   }
   std::vector<std::int64_t> sizes;
   for (std::size_t start = 0; start <= plain.size();) {

@@ -116,7 +116,8 @@ TEST_F(SmallModel, AStepIsTheSumOfItsProducts) {
     const std::string label = row["label"].string();
     const bool is_plain = label.starts_with("head") || label.starts_with("router");
     if (!label.ends_with("5 tokens") || row["format"].string() != (is_plain ? "bf16" : "int4")) continue;
-    expected += row["time_us"].number() * (label.starts_with("head") ? 1 : 4);
+    const bool is_k_and_v = label.starts_with("qkv") && row["n"].integer() == 32;  // too few rows to be joined
+    expected += row["time_us"].number() * (label.starts_with("head") ? 1 : is_k_and_v ? 8 : 4);
   }
   const std::vector<Json> steps = report["steps"].items();
   ASSERT_EQ(steps.size(), 4);
