@@ -135,7 +135,9 @@ class _Description:
         if is_experts(module):
             self._add_experts(path, module)
         elif isinstance(module, nn.Embedding):
-            if module.weight is not getattr(head, "weight", None):
+            if "per_layer" in path:
+                self.not_derived["the memory of per-layer embeddings"] = "they are made to be kept off the GPU"
+            elif module.weight is not getattr(head, "weight", None):
                 self.embedding_elements += -(-module.num_embeddings // self.tp) * module.embedding_dim
         elif module is head:
             n, k = module.weight.shape

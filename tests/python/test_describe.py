@@ -63,9 +63,7 @@ def test_published_configs_give_their_products():
         assert found["not_derived"] == []
 
 
-@pytest.mark.parametrize(
-    "kind", ["falcon_h1", "gemma3n_text", "gpt2", "granitemoe", "jamba", "lfm2", "mamba", "olmo2", "qwen3_next"]
-)
+@pytest.mark.parametrize("kind", ["falcon_h1", "gpt2", "granitemoe", "jamba", "lfm2", "mamba", "olmo2", "qwen3_next"])
 def test_every_matrix_of_a_family_is_counted(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind)
     config.save_pretrained(tmp_path)
@@ -86,6 +84,17 @@ def test_the_keys_alone_give_the_same_products(kind, tmp_path):
         from_keys = listed(tmp_path, tmp_path, "", "--tp", str(tp))
         assert shapes(from_keys["products"]) == shapes(describe(str(tmp_path), tp, 1)["weights"])
         assert from_keys["model"]["not_derived"] == []
+
+
+def test_layers_of_their_own_shape_are_counted_and_per_layer_embeddings_named(tmp_path):
+    layers = {
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "per_layer_config": {"3": {"head_dim": 64}},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | layers | {"model_type": "gemma4_text"}))
+    found = describe(str(tmp_path), 1, 1)
+    assert [(p["count"], p["n"]) for p in found["weights"] if p["name"] == "qkv"] == [(3, 256), (1, 512)]
+    assert [part.partition(":")[0] for part in found["not_derived"]] == ["the memory of per-layer embeddings"]
 
 
 def test_the_command_asks_python_and_runs_no_code_of_the_models(tmp_path):
