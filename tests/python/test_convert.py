@@ -17,7 +17,10 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
 @pytest.mark.parametrize(
     ("kind", "format"),
     [
-        *(("qwen2", format) for format in ("bf16", "fp8-tensor", "fp8-row", "fp8-block", "int4", "nvfp4", "mxfp4")),
+        *(
+            ("qwen2", format)
+            for format in ("bf16", "fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4")
+        ),
         ("llama", "int4"),
         ("gpt2", "bf16"),
         ("gpt2", "nvfp4"),
@@ -30,7 +33,7 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
         ("gpt_oss", "mxfp4"),
         ("gpt_oss", "fp8-block"),
         ("llama4_text", "fp8-row"),
-        *((kind, "int4") for kind in ("phi3", "gemma3_text", "lfm2", "jamba", "bert", "t5", "llava")),
+        *((kind, "int4") for kind in ("phi3", "gemma3_text", "lfm2", "jamba", "falcon", "bert", "t5", "llava")),
     ],
 )
 def test_logits_match_the_decoded_weights_twin(kind, format, device):

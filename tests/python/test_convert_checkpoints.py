@@ -19,7 +19,7 @@ from tiny_models import (
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "gpt2", "mixtral", "gpt_oss", "llama4_text", "granitemoe", "bert", "t5", "llava"]
+    "kind", ["llama", "gpt2", "mixtral", "gpt_oss", "llama4_text", "granitemoe", "olmo_hybrid", "bert", "t5", "llava"]
 )
 def test_a_plain_checkpoint_is_quantized_as_it_is_read(kind, tmp_path):
     tiny(kind).save_pretrained(tmp_path)
@@ -41,6 +41,13 @@ def test_a_head_is_tied_unless_it_has_values_of_its_own(gain, tmp_path):
     assert model.encoder.embed_tokens.weight is model.decoder.embed_tokens.weight is model.shared.weight
     assert torch.equal(model.shared.weight, state["shared.weight"])
     assert torch.equal(model.lm_head.weight, (gain or 1) * state["shared.weight"])
+
+
+def test_a_table_of_integers_is_read(tmp_path):
+    original, model = tiny("llama"), tiny("llama")
+    original.register_buffer("table", torch.arange(5)), model.register_buffer("table", torch.zeros(5).long())
+    original.save_pretrained(tmp_path)
+    assert torch.equal(matmill.convert(model, checkpoint=tmp_path).table, original.table)
 
 
 def test_the_stop_tokens_come_with_the_weights(tmp_path):

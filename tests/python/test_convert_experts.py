@@ -11,6 +11,8 @@ from tiny_models import (
     assert_logits_match,
     count_calls,
     from_checkpoint,
+    int4_arrays,
+    int4_settings,
     logits,
     tiny,
     tiny_config,
@@ -69,24 +71,6 @@ def test_an_activation_and_its_gradient_are_the_modules_own(family, name, settin
 def nvfp4_arrays(w, expert):
     q = matmill.quantize(w, "nvfp4", scale_rule="static_6")
     return {"weight": q.codes, "weight_scale": q.scales, "weight_scale_2": q.tensor_scale / (6 * 448)}
-
-
-def int4_arrays(w, group_size, order=None):
-    """In compressed-tensors' layout, with the columns `order` in the first group, and so on."""
-    order = torch.arange(w.shape[1]) if order is None else order
-    q, place = matmill.quantize(w[:, order], "int4", group_size=group_size), order.argsort()
-    codes = torch.stack([q.codes & 15, q.codes >> 4], -1).flatten(1)[:, place]
-    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
-    arrays = {"weight_packed": packed, "weight_scale": q.scales, "weight_shape": torch.tensor(w.shape)}
-    return arrays if order.diff().eq(1).all() else arrays | {"weight_g_idx": (place // group_size).int()}
-
-
-def int4_settings(**targets):
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "symmetric": True}
-    groups = {
-        key: {"targets": [target], "weights": weights | {"group_size": int(key[1:])}} for key, target in targets.items()
-    }
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
 def shuffled(w, expert):

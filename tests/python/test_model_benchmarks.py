@@ -65,6 +65,15 @@ def test_perplexity_is_that_of_the_models_own_loss(tmp_path):
     for model, row in zip(models, json.loads((tmp_path / "out").read_text())["results"], strict=True):
         assert row["perplexity"] == pytest.approx(math.exp(model(windows, labels=windows).loss.item()), rel=1e-3)
 
+    (tmp_path / "out").unlink()
+    (tmp_path / "other").write_text("w5 w9 w3")
+    flags += ["--format", "int4:32:search", "--calibration", str(tmp_path / "other"), "--decoded"]
+    assert perplexity.main([str(tmp_path), str(tmp_path / "text"), "--json", str(tmp_path / "out"), *flags]) == 0
+    row = json.loads((tmp_path / "out").read_text())["results"][-1]
+    model = matmill.convert(tiny("llama"), "int4", group_size=32, calibration=[torch.tensor([[5, 9, 3]])])
+    assert (row["format"], row["bits_per_weight"]) == ("int4:32:search, calibrated", 4.5)
+    assert row["perplexity"] == pytest.approx(math.exp(model(windows, labels=windows).loss.item()), rel=1e-3)
+
 
 @pytest.mark.parametrize(
     ("command", "arguments", "message"),

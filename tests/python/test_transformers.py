@@ -12,10 +12,13 @@ from tiny_models import (
     assert_logits_match,
     build,
     count_calls,
+    int4_arrays,
+    int4_settings,
     logits,
     model_class,
     quantized_copy,
     tiny,
+    tiny_config,
     tokens,
     twin_of,
     write_checkpoint,
@@ -45,7 +48,6 @@ def test_quantizing_while_loading_equals_converting_afterwards(kind, options, tm
     pytest.importorskip("accelerate")
     model = loaded_as(kind, tmp_path, device_map=device, **options)
     expected = matmill.convert(model_class(kind).from_pretrained(tmp_path).to(device), **options)
-    assert vars(model.matmill_conversion).keys() == vars(expected.matmill_conversion).keys()
     assert sorted(str(model.matmill_conversion).splitlines()) == sorted(str(expected.matmill_conversion).splitlines())
     assert torch.equal(logits(model), logits(expected))
     assert model.get_memory_footprint() == expected.get_memory_footprint()
@@ -85,7 +87,7 @@ SAVED = [
     ("deepseek_v3", {"format": "mxfp4"}),
     ("qwen3_moe", {"format": "fp8-row"}),
     ("qwen3_moe", {"format": "fp8-block"}),
-    ("llama4_text", {"format": "int4"}),
+    *(("llama4_text", {"format": format}) for format in ("int4", "nvfp4", "fp8-block")),
     ("llava", {"format": "int4", "skip": "*.vision_tower"}),
 ]
 
@@ -128,11 +130,16 @@ def test_what_the_layout_cannot_hold_is_saved_decoded(kind, options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"format": "nvfp4"}, {"format": "int4", "asymmetric": True}, {"format": "int4", "skip": "*.experts"}]
+    ("kind", "options"),
+    [
+        ("mixtral", {"format": "nvfp4"}),
+        ("mixtral", {"format": "int4", "asymmetric": True}),
+        *((kind, {"format": "int4", "skip": "*.experts"}) for kind in ("mixtral", "llama4_text")),
+    ],
 )
-def test_experts_that_transformers_would_misread_are_not_saved(options, tmp_path):
+def test_experts_that_transformers_would_misread_are_not_saved(kind, options, tmp_path):
     with pytest.raises(ValueError, match="Transformers would"):
-        matmill.convert(tiny("mixtral"), **options).save_pretrained(tmp_path)
+        matmill.convert(tiny(kind), **options).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -143,6 +150,33 @@ def test_a_model_that_transformers_loaded_quantized_is_converted(kind, format, t
     model = matmill.convert(model_class(kind).from_pretrained(folder))
     assert list(model.matmill_conversion.converted.values()).count(format) == 14
     assert torch.equal(logits(model), logits(matmill.from_pretrained(folder)))
+
+
+def test_transformers_own_fp8_layers_are_converted(tmp_path, monkeypatch):
+    original = matmill.convert(tiny("qwen3_moe"), "fp8-block")
+    original.save_pretrained(tmp_path)
+    quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
+    monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *_, **__: None)  # or it decodes without a GPU
+    model = matmill.convert(model_class("qwen3_moe").from_pretrained(tmp_path))
+    assert model.matmill_conversion.converted == original.matmill_conversion.converted
+    assert torch.equal(logits(model), logits(original))
+
+
+def test_a_checkpoint_in_act_order_is_fused_and_takes_an_adapter(tmp_path, device):
+    peft, arrays, order = pytest.importorskip("peft"), {}, torch.randperm(128)
+    for key, w in tiny("qwen2").state_dict().items():
+        pieces = int4_arrays(w, 32, order) if key.endswith("proj.weight") and w.shape[1] == 128 else {}
+        arrays |= {key.removesuffix("weight") + leaf: t for leaf, t in pieces.items()} or {key: w}
+    write_checkpoint(tmp_path, arrays)
+    tiny_config("qwen2", quantization_config=int4_settings(g32="Linear")).save_pretrained(tmp_path)
+    model = matmill.from_pretrained(tmp_path, device_map=device)
+    expected = logits(twin_of("qwen2", model))
+    assert_logits_match(logits(model), expected)
+    assert count_calls(lambda: logits(model), "linear") == 2 * 4 + 1
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(TypeError, match="act-order"):
+        adapted.merge_and_unload()
+    assert_logits_match(logits(adapted), expected)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "nemotron_h"])

@@ -55,6 +55,8 @@ _ARCHITECTURES = {
         "moe_shared_expert_intermediate_size": 128,
         "head_dim": 64,
     },
+    "falcon": {},
+    "olmo_hybrid": {"pad_token_id": None, "layer_types": ["linear_attention", "full_attention"]},
     "bert": {"is_decoder": True, "hidden_dropout_prob": 0.0},
     "t5": {"d_ff": 256, "d_kv": 64, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"},
     "llava": {},
@@ -98,6 +100,24 @@ def quantized_copy(kind, format, folder):
     tiny(kind).save_pretrained(folder / "in")
     subprocess.run([command_path(), "quantize", folder / "in", "-o", folder / "out", "--format", format], check=True)
     return folder / "out"
+
+
+def int4_arrays(w, group_size, order=None):
+    """In compressed-tensors' layout, with the columns `order` in the first group, and so on."""
+    order = torch.arange(w.shape[1]) if order is None else order
+    q, place = matmill.quantize(w[:, order], "int4", group_size=group_size), order.argsort()
+    codes = torch.stack([q.codes & 15, q.codes >> 4], -1).flatten(1)[:, place]
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    arrays = {"weight_packed": packed, "weight_scale": q.scales, "weight_shape": torch.tensor(w.shape)}
+    return arrays if order.diff().eq(1).all() else arrays | {"weight_g_idx": (place // group_size).int()}
+
+
+def int4_settings(**targets):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "symmetric": True}
+    groups = {
+        key: {"targets": [target], "weights": weights | {"group_size": int(key[1:])}} for key, target in targets.items()
+    }
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
 def write_checkpoint(folder, arrays, settings=None):

@@ -2,16 +2,17 @@
 
 import copy
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from matmill._checkpoint import Weight
+from matmill._checkpoint import Weight, load
 from matmill._joining import concatenate, is_quantized, stack, transposed_fp8
 from matmill._models.activations import is_interleaved
 from matmill._models.experts import in_order, interleaving
@@ -21,7 +22,26 @@ from matmill._tensor import QuantizedTensor
 # Scales of activations, which are measured instead, and of a cache that is not quantized; and old constant buffers.
 _HARMLESS = r"((input|input_global|activation|[qkv]|kv|prob)_scale|input_zero_point|\.inv_freq|\.masked_bias)$"
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
-_ROW_WISE = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)], [("Concatenate", 0)])
+_EXPERTS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def open_for(model: nn.Module, path: Path, device: torch.device) -> Mapping[str, Weight]:
+    """What load() gives, and the integer tables that a Transformers model saves, which load() leaves out."""
+    weights = load(path, device)
+    tables = {name.rpartition(".")[2] for name, t in model.state_dict().items() if not t.is_floating_point()}
+    if not tables or not is_transformers_model(model):
+        return weights
+    from safetensors import safe_open
+
+    integers = {}
+    for shard in [path] if path.suffix == ".safetensors" else sorted(folder_of(path).glob("*.safetensors")):
+        with safe_open(shard, "pt") as file:
+            integers |= {key: file.get_tensor(key) for key in file.keys() if key.rpartition(".")[2] in tables}  # noqa: SIM118
+    return ChainMap(integers, weights)  # type: ignore[arg-type]
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 @dataclass
@@ -130,7 +150,7 @@ class ModelCheckpoint:
         first = next(iter(places.values()))[0]
         if len(first.shape) == 3 and isinstance(first, QuantizedTensor) and len(places) == 1:
             return self._oriented(name, first, transposed, steps)
-        if steps and steps not in _ROW_WISE:
+        if steps and steps not in _EXPERTS and (steps != [("Concatenate", 0)] or len(first.shape) > 2):
             if any(is_quantized(w) for weights in places.values() for w in weights):
                 raise ValueError("Transformers rearranges them as it loads, which quantized ones do not allow")
             return self._by_rule(name, pieces, places)

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from matmill._checkpoint import load
 from matmill._joining import is_quantized
-from matmill._models.checkpoint import ModelCheckpoint
+from matmill._models.checkpoint import ModelCheckpoint, folder_of, open_for
 from matmill._models.converter import Converter, undone_on_error
 from matmill._models.encoder import PLAIN, Encoder
 from matmill._models.extension import is_transformers_model
@@ -74,7 +73,8 @@ def convert(
     is_converted = any(isinstance(module, Converted) for module in model.modules())
     if is_converted and checkpoint is not None:
         raise ValueError("model is already converted; start from a fresh one")
-    generation_config = None if checkpoint is None else _generation_config(model, checkpoint)
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    generation_config = None if path is None else _generation_config(model, folder_of(path))
 
     with undone_on_error(model):
         stored = take_quantized_layers(model)
@@ -82,10 +82,10 @@ def convert(
         if not plan.layers:
             reason = "is already converted; start from a fresh one" if is_converted else "has no layer to convert"
             raise ValueError(f"model {reason}\n{Conversion(kept=plan.kept)}")
-        if checkpoint is not None:
-            stored = ModelCheckpoint(model, load(checkpoint, target or "cpu"), str(checkpoint))
+        if path is not None and target is not None:
+            stored = ModelCheckpoint(model, open_for(model, path, target), str(checkpoint))
             stored.check_complete(patterns(allow_unused))
-            rebuild_buffers(model, target or torch.device("cpu"))
+            rebuild_buffers(model, target)
         source = Source(model, stored, target)
         converter = Converter(model, plan, encoder, Settings(quantize_activations, batch_invariant))
         if calibration is not None:
@@ -126,10 +126,8 @@ def _target_device(model: nn.Module, device: torch.device | str | int | None, is
     return torch.device(device)
 
 
-def _generation_config(model: Any, checkpoint: str | os.PathLike[str]) -> Any:
+def _generation_config(model: Any, folder: Path) -> Any:
     """It names the tokens at which generate() stops."""
-    path = Path(checkpoint).expanduser()
-    folder = path if path.is_dir() else path.parent
     if not (is_transformers_model(model) and model.can_generate() and (folder / "generation_config.json").exists()):
         return None
     from transformers import GenerationConfig

@@ -12,6 +12,7 @@ from matmill._checkpoint import Weight
 from matmill._joining import select_rows
 from matmill._models.activations import Activation, activate, find_activation, is_gated, is_interleaved
 from matmill._models.encoder import Encoder
+from matmill._models.extension import is_transformers_class
 from matmill._models.layers import HALVES, Converted, Settings, autocast_dtype, format_name, rounded_for
 from matmill._moe import moe
 from matmill._native.formats import FOUR_BIT
@@ -21,7 +22,7 @@ from matmill._tensor import QuantizedTensor
 
 
 def is_llama4_experts(module: nn.Module) -> bool:
-    return type(module).__name__ == "Llama4TextExperts" and type(module).__module__.startswith("transformers.")
+    return is_transformers_class(module, "Llama4TextExperts")
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -42,7 +43,7 @@ def why_unsupported(experts: nn.Module, parent: nn.Module) -> str | None:
     known = {name + suffix for name in weight_names(experts) for suffix in ("", "_bias")}
     if not set(experts.state_dict()) <= known or getattr(experts, "has_post_expert_norm", False):
         return "experts with a norm, or with parameters of their own"
-    if is_llama4_experts(experts) and (type(parent).__name__ != "Llama4TextMoe" or "forward" in vars(parent)):
+    if is_llama4_experts(experts) and (not is_transformers_class(parent, "Llama4TextMoe") or "forward" in vars(parent)):
         return "their block's forward() was replaced"
     return None
 
@@ -102,7 +103,9 @@ class Experts(NamedTuple):
         """Two products, which have gradients. Unless the weights need one, nothing here waits for the device."""
         count = self.first.shape[0]
         experts, pairs = ids.flatten().sort(stable=True)
-        offsets = torch.searchsorted(experts, torch.arange(count + 1).to(ids), out_int32=True)
+        offsets = torch.searchsorted(
+            experts, torch.arange(count + 1, dtype=ids.dtype, device=ids.device), out_int32=True
+        )
         rows = x[pairs // ids.shape[1]]
         if self.weights_on_input:
             rows = (rows * weights.flatten()[pairs, None]).to(x.dtype)

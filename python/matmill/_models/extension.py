@@ -15,6 +15,10 @@ def is_transformers_model(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
+def is_transformers_class(module: object, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
+
+
 def empty_twin(model: Any) -> Any:
     """A Transformers model's plain architecture, on the meta device."""
     config = copy.deepcopy(model.config)

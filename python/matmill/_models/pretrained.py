@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from matmill._joining import stored_bytes
+from matmill._joining import is_quantized, stored_bytes
 from matmill._models.saving import compressed_state
 
 
@@ -18,12 +18,16 @@ class ConvertedModel:
         save = super().save_pretrained  # type: ignore[misc]
         if getattr(self, "_hf_peft_config_loaded", False):  # then only the adapter is saved
             return save(save_directory, *arguments, **keywords)
-        state, settings = compressed_state(self, keywords.get("state_dict") or self.state_dict())
+        state, settings = keywords.get("state_dict") or self.state_dict(), None
+        if any(map(is_quantized, state.values())):
+            state, settings = compressed_state(self, state)
+            keywords["save_original_format"] = False  # the names are already those of the files
+        keywords["state_dict"] = {key: value.contiguous() for key, value in state.items()}
         quantizer, previous = vars(self).pop("hf_quantizer", None), vars(self.config).pop("quantization_config", None)
         if settings is not None:
             self.config.quantization_config = settings
         try:
-            return save(save_directory, *arguments, **{**keywords, "state_dict": state, "save_original_format": False})
+            return save(save_directory, *arguments, **keywords)
         finally:
             vars(self.config).pop("quantization_config", None)
             if previous is not None:

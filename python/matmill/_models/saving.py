@@ -23,8 +23,6 @@ _INSTEAD = "save it with torch.save(model.state_dict(), ...), or convert with an
 
 def compressed_state(model: Any, state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     """The tensors under their names in a checkpoint, and its quantization_config."""
-    from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
     plain = {key: value.contiguous() for key, value in state.items() if not is_quantized(value)}
     writer = _Writer(model)
     decoded = [key for key, value in state.items() if is_quantized(value) and not writer.add(key, value)]
@@ -34,22 +32,30 @@ def compressed_state(model: Any, state: dict[str, Any]) -> tuple[dict[str, Tenso
     plain |= {key: state[key].dequantize() for key in decoded}
     writer.check_shared_scales()
     plain_layers = {key for key, value in plain.items() if value.dim() == 2}
-    for key in model._keys_to_ignore_on_save or ():
-        plain.pop(key, None)
-    saved = _as_in_files(model, remove_tied_weights_from_state_dict(plain, model))
+    saved = _as_in_files(model, plain)
     if not writer.arrays:
         return saved, None
-    writer.check_plain_experts([key for key, value in plain.items() if value.dim() == 3 and key not in saved])
+    for key in plain:
+        _check_plain(model, key, is_saved_whole=key in saved)
     plain_layers |= {key for key, value in saved.items() if value.dim() == 2}
     ignored = sorted(key.removesuffix(".weight") for key in plain_layers if key.endswith(".weight"))
     settings = writer.quantization_config(ignored)
     return saved | writer.arrays, settings
 
 
+def _check_plain(model: Any, key: str, is_saved_whole: bool) -> None:
+    layer = model.get_submodule(key.rpartition(".")[0])
+    original = layer.original if isinstance(layer, ConvertedExperts) else layer
+    if is_experts(original) and (is_llama4_experts(original) or not is_saved_whole):
+        raise ValueError(f"Transformers would not load the plain {key} beside quantized layers; {_INSTEAD}")
+
+
 def _as_in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    return revert_weight_conversion(model, state)
+    wanted = {key: value for key, value in state.items() if key not in (model._keys_to_ignore_on_save or ())}
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(wanted, model))
 
 
 def _failing_to_initialize(module: Any, owner: Any, prefix: str) -> Iterator[str]:
@@ -69,9 +75,10 @@ class _Writer:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._twin = empty_twin(model)  # it has all the rules for names; a loaded model keeps those that it used
-        for name, layer in model.named_modules():
-            if isinstance(layer, ConvertedLinear) and format_name(layer.weight) in FOUR_BIT:
-                self._twin.get_submodule(name)._parameters.pop("weight")
+        layers = dict(model.named_modules())
+        for name, empty in self._twin.named_modules():
+            if isinstance(layers.get(name), ConvertedLinear) and format_name(layers[name].weight) in FOUR_BIT:
+                del empty.weight
         self._read_at_loading = tuple(_failing_to_initialize(self._twin, self._twin, ""))
         self._expert_schemes: set[Scheme] = set()
         self.arrays: dict[str, Tensor] = {}
@@ -100,7 +107,8 @@ class _Writer:
             prefix = saved.removesuffix(".weight")
             scheme = scheme_of(w, hasattr(layer, "settings") and layer.settings.quantize_activations)
             self._targets[scheme] += [prefix, name]
-            self._expert_schemes |= {scheme} if isinstance(layer, ConvertedExperts) else set()
+            if isinstance(layer, ConvertedExperts) and not is_llama4_experts(layer.original):
+                self._expert_schemes.add(scheme)
             self.arrays |= {f"{prefix}.{leaf}": array.to("cpu", copy=True) for leaf, array in arrays_of(w).items()}
         return True
 
@@ -147,13 +155,6 @@ class _Writer:
                     raise ValueError(
                         f"{name} and {first} differ in their tensor scales, of which servers take one; {_INSTEAD}"
                     )
-
-    def check_plain_experts(self, keys: list[str]) -> None:
-        """`keys` name the plain stacks that are saved in pieces."""
-        for key in keys:
-            layer = self._model.get_submodule(key.rpartition(".")[0])
-            if isinstance(layer, ConvertedExperts) or is_experts(layer):
-                raise ValueError(f"Transformers would not load the plain {key} beside quantized layers; {_INSTEAD}")
 
     def quantization_config(self, ignored: list[str]) -> dict[str, Any]:
         """Layers go by their names in both the model and the files, since readers differ in which they match."""

@@ -9,7 +9,7 @@ from torch import nn
 
 from matmill._arguments import FLOATS
 from matmill._models.experts import is_experts, why_unsupported
-from matmill._models.extension import original_class
+from matmill._models.extension import is_transformers_class, original_class
 from matmill._models.fusion import has_hooks
 from matmill._models.inspection import reads_weight
 from matmill._models.layers import Converted
@@ -21,11 +21,11 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [k, n]."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return is_transformers_class(module, "Conv1D")
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Linear)
+    return type(module) in (nn.Linear, Linear) or is_transformers_class(module, "FalconLinear")
 
 
 def wants_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:

@@ -7,9 +7,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from matmill._models.extension import original_class
+from matmill._models.extension import is_transformers_class, original_class
 
-_SILU = ("SiLU", "SiLUActivation")
 _SPELLINGS = {functional.silu: "silu", operator.mul: "mul", torch.mul: "mul", torch.chunk: "chunk"}
 
 
@@ -27,7 +26,7 @@ class SwigluMlp(NamedTuple):
 
 
 def is_silu(module: object) -> bool:
-    return type(module).__name__ in _SILU and type(module).__module__.startswith(("torch.", "transformers."))
+    return type(module) is nn.SiLU or is_transformers_class(module, "SiLUActivation")
 
 
 def find_swiglu(owner: nn.Module) -> SwigluMlp | None:

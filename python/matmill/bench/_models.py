@@ -19,9 +19,9 @@ class Variant(NamedTuple):
 
 def _variant(text: str) -> Variant:
     name = text.strip().lower()
-    format, _, detail = name.partition(":")
+    format, *details = name.split(":")
     options: dict[str, Any] = {"format": format}
-    if detail:
+    for detail in details:
         options |= {"group_size": int(detail)} if detail.isdecimal() else {"scale_rule": detail}
     try:
         matmill.convert(torch.nn.Sequential(torch.nn.Linear(128, 1)), **options)
@@ -36,7 +36,7 @@ def add_formats(parser: argparse.ArgumentParser, default: str) -> None:
         type=lambda text: [_variant(each) for each in text.split(",")],
         default=default,
         metavar="NAME,..",
-        help="as for matmill.convert; a colon adds a scale rule or a group size, as in int4:32 (default: %(default)s)",
+        help="as for matmill.convert; a colon adds a group size or a scale rule, as in int4:32 (default: %(default)s)",
     )
 
 
