@@ -1,0 +1,79 @@
+"""The quantization configs, which give each layer its method."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import QuantizationConfig, get_quantization_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.platforms import current_platform
+
+from matmill.integrations.vllm import experts, linear, tally
+from matmill.integrations.vllm.settings import Settings, current_settings
+from matmill.integrations.vllm.subclass import Extension
+
+_MODELOPT_METHODS = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+
+
+class PlainConfig(QuantizationConfig):  # type: ignore[misc]
+    @classmethod
+    def get_name(cls) -> str:
+        return "matmill"
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return quantized_config(config)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        return _method_for(layer, prefix, None, current_settings(None))
+
+
+class _QuantizedConfig(Extension):
+    """The checkpoint's own config, which still decides what is quantized, and keeps attention."""
+
+    checkpoint: dict[str, Any]
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        stock = super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        return _method_for(layer, prefix, stock, current_settings(self.checkpoint))
+
+
+def quantized_config(config: dict[str, Any]) -> Any:
+    name = config["quant_method"]
+    if name.startswith("modelopt"):  # vLLM has a config for each of its algorithms
+        found = (get_quantization_config(each).override_quantization_method(config, None) for each in _MODELOPT_METHODS)
+        name = next(filter(None, found), name)
+    return _QuantizedConfig.of(get_quantization_config(name).from_config(config), checkpoint=config)
+
+
+def _method_for(layer: Any, name: str, stock: Any, settings: Settings) -> Any:
+    extension: type[Extension]
+    if isinstance(layer, RoutedExperts):
+        stock = stock or UnquantizedFusedMoEMethod(layer.moe_config)
+        extension, refusal = experts.ExpertsMethod, experts.refusal(stock, layer, settings)
+    elif isinstance(layer, LinearBase | ParallelLMHead):
+        stock = stock or (UnquantizedLinearMethod() if isinstance(layer, LinearBase) else UnquantizedEmbeddingMethod())
+        extension, refusal = linear.LinearMethod, linear.refusal(stock, layer, name)
+    else:
+        return stock
+    if not (current_platform.is_cpu() or current_platform.is_device_capability(90) or settings.format):
+        tally.logger.warning_once("Every layer stays with vLLM: matmill is faster only on Hopper GPUs.")
+        return stock
+    if refusal:
+        tally.leave(layer, refusal)
+        return stock
+    tally.expect(layer)
+    return extension.of(stock, settings=settings, name=name)

@@ -1,0 +1,63 @@
+"""The real vLLM on the CPU; see scripts/test-vllm. All engines share this process, since importing vLLM is slow."""
+
+import gc
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+from vllm import LLM, ModelRegistry
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.models import gemma2, gpt_oss, llama, mixtral, qwen2_moe
+
+OPTIONS = {
+    "quantization": "matmill",
+    "dtype": "bfloat16",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_model_len": 32,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 32,
+    "kv_cache_memory_bytes": 32 << 20,
+    "gpu_memory_utilization": 0.05,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _known_models():
+    """Otherwise vLLM inspects each in a subprocess."""
+    for kind in (
+        llama.LlamaForCausalLM,
+        gemma2.Gemma2ForCausalLM,
+        mixtral.MixtralForCausalLM,
+        qwen2_moe.Qwen2MoeForCausalLM,
+        gpt_oss.GptOssForCausalLM,
+    ):
+        ModelRegistry.register_model(kind.__name__, kind)
+
+
+@pytest.fixture
+def without_stock_kernels(monkeypatch):
+    """A stock method picks a kernel that we never call, and a CPU has none for most formats."""
+    get_quantization_config("fp8")  # imports them all
+    for name in ("w8a8_fp8", "wna16", "w4a4_nvfp4", "w4a4_mxfp4"):
+        __import__(
+            f"vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_{name}"
+        )
+    kernel = MagicMock(__name__="NoKernel")
+    for name, module in list(sys.modules.items()):
+        for function in list(vars(module)) if name.startswith("vllm.model_executor.layers.quantization") else ():
+            if function.startswith("select_") and function.endswith("_moe_backend"):
+                monkeypatch.setattr(module, function, lambda *_, **__: (kernel, kernel))
+            elif function.startswith(("init_", "choose_")) and function.endswith("_linear_kernel"):
+                monkeypatch.setattr(module, function, lambda *_, **__: kernel)
+            elif function.startswith(("check_moe_marlin_supports", "verify_marlin_support")):
+                monkeypatch.setattr(module, function, lambda *_, **__: True)
+
+
+@pytest.fixture
+def engine():
+    yield lambda folder, **options: LLM(str(folder), **OPTIONS | options)
+    gc.collect()
+    cleanup_dist_env_and_memory()
