@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import matmill
+import matmill._models.wholes  # which defines an operator too
 from reference import encode, layer_arguments, normal, operator_calls, relative_error
 
 
@@ -35,6 +36,8 @@ def test_opcheck_passes_for_every_operator(device):
         calls.append((getattr(torch.ops.matmill, name).default, (leaves, text)))
     (canonical,) = [arguments for op, arguments in calls if op.name() == "matmill::pack"]
     calls.append((torch.ops.matmill.pack_out.default, (*canonical, torch.ops.matmill.pack(*canonical))))
+    halves = [w[:32].clone(), w[32:].clone()]
+    calls.append((torch.ops.matmill.joined_linear.default, (x, halves, [], [32, 32], "", False, False, "swiglu")))
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("matmill::")}
     assert {op.name() for op, _ in calls} == defined
     for op, arguments in calls:
