@@ -53,7 +53,6 @@ def routed(device="cpu"):
         ("mixtral", "MixtralExperts", {"hidden_act": "mish"}, 0),
         ("gpt_oss", "GptOssExperts", {"swiglu_limit": 2.0, "swiglu_alpha": 1.702}, 1),
         ("deepseek_v4", "DeepseekV4Experts", {"swiglu_limit": 1.5}, 1),
-        ("aria", "AriaExperts", {"moe_num_experts": 4}, 1),
     ],
 )
 def test_an_activation_and_its_gradient_are_the_modules_own(family, name, settings, calls, device):

@@ -33,7 +33,7 @@ def open_for(model: nn.Module, path: Path, device: torch.device) -> Mapping[str,
         return weights
     from safetensors import safe_open
 
-    integers = {}
+    integers: dict[str, Weight] = {}
     for shard in [path] if path.suffix == ".safetensors" else sorted(folder_of(path).glob("*.safetensors")):
         with safe_open(shard, "pt") as file:
             integers |= {key: file.get_tensor(key) for key in file.keys() if key.rpartition(".")[2] in tables}  # noqa: SIM118
