@@ -98,9 +98,11 @@ def test_a_graph_that_was_compiled_earlier_follows_the_block(device, calls):
     for fp8 in (None, "current", "block", None):
         with matmill.intercept(fp8):
             compiled(x).sum().backward()
+            calls()  # while it compiles, Inductor times products of its own
+            compiled(x).sum().backward()
         formats.append([problem.split()[0] for problem in calls()])
     assert formats == [[format] * 3 for format in ("bf16", "fp8-tensor", "fp8-block", "bf16")]
-    compiled(x)
+    compiled(x).sum().backward()
     assert calls() == []
 
 

@@ -185,8 +185,10 @@ std::vector<Case> ModelPlan::cases_to_tune() const {
   }
   for (const ModelFormat& format : formats) wider.formats.push_back(weight_only(format));
   for (ModelGemm weight : model.weights) {
-    weight.parts.clear();
-    if (weight.experts == 0) wider.model.calls.push_back(weight);
+    if (weight.experts > 0) continue;
+    wider.model.calls.push_back(weight);
+    weight.parts.clear();  // a checkpoint's parts may share one scale
+    wider.model.calls.push_back(weight);
   }
   return wider.cases();
 }
