@@ -14,17 +14,38 @@
 namespace matmill::kernels {
 namespace {
 
-std::vector<WorkItem> items_of(const GroupIndex& groups, const ItemOrder& order, int capacity) {
+struct Planned {
   PlanHeader header = {-1, -1, {-1, -1}};
-  std::vector<Chunk> tall(capacity);
-  std::vector<Chunk> short_ones(groups.segments());
-  const Plan plan = {&header, tall.data(), short_ones.data(), capacity};
-  emulate<PlanGroups>(1, {groups, plan});
-  for (const int32_t taken : header.items_taken) EXPECT_EQ(taken, 0);
+  std::vector<Chunk> tall;
+  std::vector<Chunk> short_ones;
+  std::vector<int32_t> items_done = std::vector<int32_t>(kMostSlices, -1);
+  std::vector<int32_t> progress;
+  Plan plan;
+
+  Planned(const GroupIndex& groups, int capacity)
+      : tall(capacity), short_ones(groups.segments()), progress(1 + groups.segments(), -1), plan{&header,
+                                                                                                 tall.data(),
+                                                                                                 short_ones.data(),
+                                                                                                 items_done.data(),
+                                                                                                 progress.data(),
+                                                                                                 capacity} {
+    emulate<PlanGroups>(1, {groups, plan});
+    for (const int32_t taken : header.items_taken) EXPECT_EQ(taken, 0);
+    EXPECT_EQ(items_done, std::vector<int32_t>(kMostSlices));
+    EXPECT_EQ(progress, std::vector<int32_t>(progress.size()));
+  }
+};
+
+template <class ItemOf>
+std::vector<WorkItem> all_items(ItemOf item_of) {
   std::vector<WorkItem> items;
-  for (WorkItem item; (item = order.item(plan, header, static_cast<int>(items.size()))).tiles > 0;)
-    items.push_back(item);
+  for (WorkItem item; (item = item_of(static_cast<int>(items.size()))).tiles > 0;) items.push_back(item);
   return items;
+}
+
+std::vector<WorkItem> items_of(const GroupIndex& groups, const ItemOrder& order, int capacity) {
+  const Planned planned(groups, capacity);
+  return all_items([&](int number) { return order.item(planned.plan, planned.header, number); });
 }
 
 TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
@@ -44,6 +65,7 @@ TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
       ASSERT_GE(item.expert, std::exchange(latest_experts.at(item.tall), item.expert));
       ASSERT_LE(item.rows, item.tall ? kMaxChunkRows : kMaxShortRows);
       ASSERT_GE(item.first_row, offsets[item.expert]);
+      ASSERT_EQ(item.awaited, offsets[item.expert + 1] - offsets[item.expert]);
       ASSERT_LE(item.first_row + item.rows, offsets[item.expert + 1]);
       for (int row = item.first_row; row < item.first_row + item.rows; ++row) {
         visits[row].resize((item.tall ? order.tall : order.short_ones).tiles);
@@ -54,6 +76,44 @@ TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
       ASSERT_FALSE(tiles.empty());
       ASSERT_EQ(tiles, std::vector<int>(tiles.size(), 1));
     }
+  }
+}
+
+// A sum that came before one of its products could wait for ever.
+TEST(HopperPlan, SumsEveryTokenAndTileOnceAndAfterItsProducts) {
+  std::minstd_rand random(2);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int round = 0; round < 200; ++round) {
+    std::vector<int32_t> offsets = {0};
+    for (int e = up_to(9); e > 0; --e) offsets.push_back(offsets.back() + (round % 20 == 0 ? 0 : up_to(300) - 1));
+    const int rows = offsets.back();
+    const Planned planned({IndexKind::offsets, offsets.data(), static_cast<int>(offsets.size()) - 1, rows}, 64);
+    const int slice_tiles = up_to(3);
+    const int narrow_tiles = up_to(24);
+    const int tiles = ceil_div(narrow_tiles, 2);
+    const ItemOrder order = {{slice_tiles, 1}, {2 * slice_tiles, up_to(2)}};
+    const SlicedOrder sliced = {
+        ceil_div(tiles, slice_tiles), tiles, narrow_tiles, up_to(200), up_to(60) - 1, up_to(5) - 1};
+    const SlicedOrder::Pattern pattern = sliced.pattern(order, planned.header);
+    std::vector<int> done(sliced.slices);
+    std::vector<int> narrow_tiles_of_row(rows);
+    std::vector<int> sums(sliced.tokens * tiles);
+    for (const WorkItem& item :
+         all_items([&](int number) { return sliced.item(order, pattern, planned.plan, planned.header, number); })) {
+      const bool is_sum = item.expert == WorkItem::kSum;
+      ASSERT_TRUE(!is_sum || (done.at(item.slice) == item.awaited && item.awaited == order.count(planned.header)));
+      done.at(item.slice) += is_sum ? 0 : 1;
+      for (int i = 0; i < item.rows * item.tiles; ++i) {
+        const int row = item.first_row + i / item.tiles;
+        const int tile = item.first_tile + i % item.tiles;
+        const int width = is_sum || item.tall != 0 ? 2 : 1;
+        ASSERT_EQ(tile * width / (2 * slice_tiles), item.slice);
+        is_sum ? ++sums.at(row * tiles + tile)
+               : narrow_tiles_of_row.at(row) += std::min(width, narrow_tiles - tile * width);
+      }
+    }
+    ASSERT_EQ(sums, std::vector<int>(sums.size(), 1));
+    ASSERT_EQ(narrow_tiles_of_row, std::vector<int>(rows, narrow_tiles));
   }
 }
 

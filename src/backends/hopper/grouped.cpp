@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "backends/hopper/operands.hpp"
 #include "core/problem.hpp"
@@ -49,6 +50,11 @@ void slice(kernels::GroupedParams& params, const GroupedConfig& config, int sm_c
                    .tokens = static_cast<int32_t>(params.sum.out.rows),
                    .lag = 3 * sm_count,
                    .spacing = 8};
+}
+
+/// How many wide tiles of every row of the output stay in L2 while the weights stream past.
+int64_t cached_tiles(const Problem& problem, const GpuInfo& gpu) {
+  return gpu.l2_bytes / 8 / std::max<int64_t>(problem.out.rows * kWideRows * 2, 1);
 }
 
 bool has_line_output(const Problem& problem) {
@@ -99,8 +105,11 @@ std::string grouped_refusal(const Problem& problem) {
 
 kernels::Plan take_plan(const Problem& problem, Arena& arena) {
   const int64_t capacity = tall_capacity(problem);
-  return {arena.take<kernels::PlanHeader>(1), arena.take<kernels::Chunk>(capacity),
-          arena.take<kernels::Chunk>(output_groups(problem).segments()), arena.take<int32_t>(kernels::kMostSlices),
+  return {arena.take<kernels::PlanHeader>(1),
+          arena.take<kernels::Chunk>(capacity),
+          arena.take<kernels::Chunk>(output_groups(problem).segments()),
+          arena.take<int32_t>(kernels::kMostSlices),
+          arena.take<int32_t>(1 + output_groups(problem).segments()),
           static_cast<int32_t>(capacity)};
 }
 
@@ -128,13 +137,22 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
   return config;
 }
 
+int32_t tiles_along_n(const Problem& problem, const GroupedConfig& config) {
+  return item_order(problem.w.rows, config).tall.tiles;
+}
+
 GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuInfo& gpu) {
   const int64_t tiles = ceil_div(problem.w.rows, kWideRows);
-  int64_t wanted = gpu.l2_bytes / 4 / (problem.out.rows * kWideRows * 2);
   config.shape.sums = true;
-  config.slice_tiles = static_cast<int>(std::clamp(wanted, ceil_div(tiles, kernels::kMostSlices), tiles));
+  config.slice_tiles =
+      static_cast<int>(std::clamp(cached_tiles(problem, gpu), ceil_div(tiles, kernels::kMostSlices), tiles));
   config.evict_first = true;
   return config;
+}
+
+bool gains_by_summing(const Problem& problem, const GpuInfo& gpu) {
+  return cached_tiles(problem, gpu) > 0 && std::cmp_greater(storage_bytes(problem.out), 2 * gpu.l2_bytes) &&
+         problem.w.cols <= 2 * operands_of(problem).block_depth();
 }
 
 GroupedProduct::GroupedProduct(const Problem& problem, const GpuInfo& gpu, const GroupedConfig& config)
@@ -151,7 +169,7 @@ void GroupedProduct::launch(const Problem& problem, const Context& context) cons
   const Tensor x = prepare_x(problem, arena, context.stream);
   const kernels::Plan plan = take_plan(problem, arena);
   write_plan(problem, plan, context.stream);
-  launch(problem, x, plan, 0, nullptr, context.stream);
+  launch(problem, x, plan, {}, context.stream);
 }
 
 void GroupedProduct::write_plan(const Problem& problem, const kernels::Plan& plan, void* stream) const {
@@ -160,8 +178,8 @@ void GroupedProduct::write_plan(const Problem& problem, const kernels::Plan& pla
               stream);
 }
 
-void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
-                            const std::int32_t* gather, void* stream, const kernels::CombineParams& sum) const {
+void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, const LayerRole& role,
+                            void* stream) const {
   kernels::GroupedParams params = {.weights = weight_source(problem.w, /*reads_ahead=*/false),
                                    .tokens = {},
                                    .token_rows = {},
@@ -171,15 +189,16 @@ void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kerne
                                    .order = item_order(problem.w.rows, grouped_),
                                    .experts = static_cast<int32_t>(problem.w.batches),
                                    .prefetch_stages = grouped_.prefetch_stages,
-                                   .counter = counter,
+                                   .counter = role.counter,
                                    .evict_first = grouped_.evict_first,
                                    .pairs_stages = grouped_.pairs_stages,
                                    .x_per_expert = problem.x.batches > 1,
                                    .releases_next = releases_next(problem),
                                    .stores_lines = has_line_output(problem),
-                                   .sum = sum};
+                                   .awaited_tiles = role.awaited_tiles,
+                                   .sum = role.sum};
   if (grouped_.shape.sums) slice(params, grouped_, sm_count_);
-  set_tokens(params, x, gather);
+  set_tokens(params, x, role.gather);
   kernel_.get(problem.device)
       .launch({{static_cast<unsigned>(sm_count_), 1, 1},
                kernels::kGroupedThreads,

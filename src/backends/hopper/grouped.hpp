@@ -31,11 +31,25 @@ kernels::Plan take_plan(const Problem& problem, Arena& arena);
 
 GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu, bool gathers = false);
 
+/// Of a product without narrow tiles.
+std::int32_t tiles_along_n(const Problem& problem, const GroupedConfig& config);
+
 /// `config` for a layer's second product that makes the weighted sum too.
 GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuInfo& gpu);
 
+/// Whether that is faster than a launch for the sum: the product is little but writing an output that L2 cannot hold.
+bool gains_by_summing(const Problem& problem, const GpuInfo& gpu);
+
 /// `best` and, for Breadth::all, the configs that depart from it in one setting.
 std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth breadth);
+
+/// What a launch needs as one of a layer's two products, which share a plan.
+struct LayerRole {
+  int counter = 0;                       ///< 1 for the second
+  const std::int32_t* gather = nullptr;  ///< row r of the output comes from row gather[r] of x
+  std::int32_t awaited_tiles = 0;        ///< see GroupedParams
+  kernels::CombineParams sum{};          ///< for a kernel that sums
+};
 
 class GroupedProduct final : public Product {
  public:
@@ -46,10 +60,9 @@ class GroupedProduct final : public Product {
   /// Lists the work of `problem`, or of any product with the same groups, in a plan from take_plan().
   void write_plan(const Problem& problem, const kernels::Plan& plan, void* stream) const;
 
-  /// Each launch on one plan needs a `counter` of its own, 0 or 1. With `gather`, row r of the output comes from row
-  /// gather[r] of x, which is the problem's with no 4-bit codes. A kernel that sums takes `sum`.
-  void launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, int counter,
-              const std::int32_t* gather, void* stream, const kernels::CombineParams& sum = {}) const;
+  /// `x` is the problem's, with no 4-bit codes.
+  void launch(const Problem& problem, const Tensor& x, const kernels::Plan& plan, const LayerRole& role,
+              void* stream) const;
 
  private:
   GroupedConfig grouped_;

@@ -44,15 +44,25 @@ kernels::CombineParams sum_of(const MoeProblem& problem, const LayerPlan& layer)
   return combine_params(problem, layer.routing(), layer.down().out.values.data);
 }
 
-GroupedConfig down_config(const MoeProblem& problem, const LayerPlan& layer, const GpuInfo& gpu) {
+std::vector<GroupedConfig> down_configs(const MoeProblem& problem, const LayerPlan& layer, const GpuInfo& gpu,
+                                        Breadth breadth) {
   const Problem& down = layer.down();
-  GroupedConfig config = default_grouped_config(down, gpu);
-  const bool can_sum = config.shape.finish == kernels::Finish::direct && sum_of(problem, layer).has_vector_rows() &&
-                       problem.out.values.type == down.out.values.type && down.out.cols % 64 == 0;
-  if (can_sum) return with_sum(config, down, gpu);
+  GroupedConfig plain = default_grouped_config(down, gpu);
   // An output that fits L2 is best kept there for the weighted sum.
-  config.evict_first |= std::cmp_less_equal(storage_bytes(down.out), gpu.l2_bytes);
-  return config;
+  plain.evict_first |= std::cmp_less_equal(storage_bytes(down.out), gpu.l2_bytes);
+  std::vector<GroupedConfig> configs = grouped_variations(plain, breadth);
+  const bool can_sum = plain.shape.finish == kernels::Finish::direct && sum_of(problem, layer).has_vector_rows() &&
+                       problem.out.values.type == down.out.values.type && down.out.cols % 64 == 0;
+  if (!can_sum) return configs;
+  configs.insert(gains_by_summing(down, gpu) ? configs.begin() : configs.end(), with_sum(plain, down, gpu));
+  if (breadth == Breadth::default_only) configs.resize(1);
+  return configs;
+}
+
+/// Whether the second product can fill the SMs that the first one's last tiles leave idle.
+bool can_overlap(const Steps& steps, const GroupedConfig& gate_up, const GroupedConfig& down) {
+  return gate_up.shape.reports_progress() && down.shape.may_await_progress() && !steps.activation &&
+         !steps.layer.has_steps_before_down();
 }
 
 class FusedLayer final : public MoeCandidate {
@@ -62,6 +72,7 @@ class FusedLayer final : public MoeCandidate {
       : gate_up_(steps.gate_up(), gpu, gate_up),
         down_(steps.layer.down(), gpu, down),
         sums_(down.shape.sums),
+        awaited_tiles_(can_overlap(steps, gate_up, down) ? tiles_along_n(steps.gate_up(), gate_up) : 0),
         config_(text("fused layer; gate_up: {}{}; down: {}", gate_up_.config(),
                      steps.activation ? "; unfused epilogue" : "", down_.config())),
         workspace_bytes_(workspace_bytes),
@@ -84,10 +95,11 @@ class FusedLayer final : public MoeCandidate {
     void* const stream = context.stream;
     layer.before_gate_up(stream);
     gate_up_.write_plan(steps.gate_up(), steps.work, stream);
-    gate_up_.launch(steps.gate_up(), steps.gate_up().x, steps.work, 0, gather, stream);
+    gate_up_.launch(steps.gate_up(), steps.gate_up().x, steps.work, {.gather = gather}, stream);
     if (steps.activation) steps.activation->after(stream);
     layer.before_down(stream);
-    down_.launch(layer.down(), layer.down().x, steps.work, 1, nullptr, stream, sum_of(problem, layer));
+    down_.launch(layer.down(), layer.down().x, steps.work,
+                 {.counter = 1, .awaited_tiles = awaited_tiles_, .sum = sum_of(problem, layer)}, stream);
     if (!sums_) layer.after_down(stream);
   }
 
@@ -95,6 +107,7 @@ class FusedLayer final : public MoeCandidate {
   GroupedProduct gate_up_;
   GroupedProduct down_;
   bool sums_;
+  int32_t awaited_tiles_;
   std::string config_;
   std::size_t workspace_bytes_;
   std::vector<KernelSpec> kernels_;
@@ -113,7 +126,7 @@ MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth brea
   const GroupedConfig gate_up = default_grouped_config(steps.gate_up(), gpu, steps.layer.product_gathers());
   MoeOffer layers;
   for_each_variation(
-      grouped_variations(gate_up, breadth), grouped_variations(down_config(problem, steps.layer, gpu), breadth),
+      grouped_variations(gate_up, breadth), down_configs(problem, steps.layer, gpu, breadth),
       [&](const GroupedConfig& first, const GroupedConfig& second) {
         layers.candidates.push_back(std::make_shared<FusedLayer>(steps, arena.used(), gpu, first, second));
       });

@@ -33,6 +33,9 @@ class LayerPlan {
 
   /// If so, gate_up().x has the tokens, and row r of the output comes from row routing().token_of_slot[r].
   [[nodiscard]] bool product_gathers() const { return !arrange_x_ && !gather_; }
+  [[nodiscard]] bool has_steps_before_down() const {
+    return arrange_intermediate_ || down_.x.encoding != gate_up_.out.encoding;
+  }
   [[nodiscard]] const Routing& routing() const { return routing_; }
 
   void before_gate_up(void* stream) const;

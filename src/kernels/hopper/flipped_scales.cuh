@@ -37,11 +37,14 @@ class FlippedScales<true, kFinish> {
   }
 
   /// All ways end in one read. The results of several would be merged by a move, which waits for them.
-  MATMILL_DEVICE void read_ahead(const TiledParams& p, int blocks_left, const LaneTile& /*tile*/,
-                                 const LaneTile& next) {
-    if (blocks_left > 0) {
-      weight_row_ = weight_row_.from(kLapBlocks);
-      token_row_ = token_row_.from(kLapBlocks);
+  MATMILL_DEVICE void read_ahead(const TiledParams& p, int blocks_left, LaneTile tile, const LaneTile& next) {
+    if constexpr (kGated) {  // whose second scale leaves no registers to keep the rows in
+      if (blocks_left <= 0 && next.piece.boxes > 0) tile = next;
+      move_to(p, tile);
+      if (blocks_left <= 0) blocks_left = p.weights.blocks;
+      skip(p.weights.blocks - blocks_left);
+    } else if (blocks_left > 0) {
+      skip(kLapBlocks);
     } else if (next.piece.boxes > 0) {
       move_to(p, next);
       blocks_left = p.weights.blocks;
@@ -63,6 +66,11 @@ class FlippedScales<true, kFinish> {
   MATMILL_DEVICE void move_to(const TiledParams& p, const LaneTile& tile) {
     weight_row_ = weight_scales<kFinish>(p, tile.piece).from(lane_index() % kLapBlocks);
     token_row_ = token_scales(p, tile.piece, tile.token);
+  }
+
+  MATMILL_DEVICE void skip(int blocks) {
+    weight_row_ = weight_row_.from(blocks);
+    token_row_ = token_row_.from(blocks);
   }
 
   MATMILL_DEVICE void read(const TiledParams& p, int blocks_left) {

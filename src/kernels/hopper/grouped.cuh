@@ -36,7 +36,7 @@ class Grouped {
         Fetch::prefetch_weights(params, stage);
     }
     sync_warp();
-    wait_for_previous_kernel();
+    if (!kShape.may_await_progress() || params.awaited_tiles == 0) wait_for_previous_kernel();
     if (params.releases_next) release_next_kernel();
 
     if (warp >= kConsumerWarps) {
@@ -129,8 +129,10 @@ class Grouped {
       }
       if constexpr (kShape.finish == Finish::gated) {
         apply_gate<kSlabRows>(p.epilogue, halves[0], halves[1]);
-        if (p.epilogue.out.type == DType::e4m3) return writer.write_quantized(halves[0], first_token, tile);
-        writer.write_flipped(halves[0], first_token, 2 * tile * kSlabRows);
+        if (p.epilogue.out.type != DType::e4m3)
+          return writer.write_flipped(halves[0], first_token, 2 * tile * kSlabRows);
+        sync_threads(3, 2 * kWarpgroupSize);  // the other warpgroup may still read a shorter tile's staged rows
+        writer.write_quantized(halves[0], first_token, tile);
       }
     }
 

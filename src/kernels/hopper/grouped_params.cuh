@@ -16,6 +16,9 @@ struct GroupedShape {
   bool narrow_short_tiles = false;
   bool sums = false;  ///< it is a layer's second product, and makes the weighted sum too
 
+  /// A layer's second product can start on an expert as soon as the first has finished it.
+  [[nodiscard]] MATMILL_HD constexpr bool reports_progress() const { return gathers; }
+  [[nodiscard]] MATMILL_HD constexpr bool may_await_progress() const { return !gathers && finish == Finish::direct; }
   [[nodiscard]] MATMILL_HD constexpr int token_bytes() const { return operands.panels() * kMaxChunkRows * kPanelBytes; }
   [[nodiscard]] MATMILL_HD constexpr int weight_bytes() const { return 4 * operands.slab_bytes(); }
   /// The tokens' scales, then the slabs'.
@@ -91,6 +94,8 @@ struct GroupedParams {
   bool x_per_expert;
   bool releases_next;
   bool stores_lines;  ///< a gated output is only written, and its rows are whole aligned runs of 16 bytes
+  /// For a layer's second product that starts while the first still runs: the first one's tiles along n. Otherwise 0.
+  int32_t awaited_tiles = 0;
   SlicedOrder sliced{};
   CombineParams sum{};
 };

@@ -16,24 +16,49 @@ class GroupedSchedule {
     if constexpr (kShape.sums) {
       run_with_sums();
     } else {
-      // A block's first item is its own number; the rest come from a counter, as late as still keeps the ring full.
-      for (int number = blockIdx.x;; number = static_cast<int>(gridDim.x) + uniform(claim())) {
-        const WorkItem item = p_.order.item(p_.plan, header_, number);
-        if (item.tiles > 0 && item.rows <= 0) continue;
-        queue(item);
-        if (item.tiles == 0) return;
-        wait_until_wanted();
-      }
+      run_products();
     }
+    // Whatever follows takes this kernel's end for the end of all before it.
+    if (kShape.may_await_progress() && p_.awaited_tiles > 0) wait_for_previous_kernel();
   }
 
  private:
+  static constexpr bool kReports = kShape.sums || kShape.reports_progress();
+
   const GroupedParams& p_;
   PlanHeader header_;
   Ring items_ = Tile::item_ring();
   uint32_t wanted_parity_ = 0;
   Ring unreported_ = Tile::item_ring();  ///< the oldest queued item that no counter has heard of
   int unreported_count_ = 0;
+  bool has_all_tokens_ = p_.awaited_tiles == 0;
+
+  /// A block's first item is its own number; the rest come from a counter, as late as still keeps the ring full.
+  MATMILL_DEVICE void run_products() {
+    for (int number = blockIdx.x;; number = static_cast<int>(gridDim.x) + uniform(claim())) {
+      const WorkItem item = p_.order.item(p_.plan, header_, number);
+      if (item.tiles > 0 && item.rows <= 0) continue;
+      queue(item);
+      if (item.tiles == 0) break;
+      wait_until_wanted();
+    }
+    if constexpr (kShape.reports_progress()) {
+      report_until([this] { return unreported_count_ == 0; });
+      if (lane_index() == 0) atomic_add(p_.plan.progress, 1);
+    }
+  }
+
+  /// This kernel starts only once every block of the first product has, so none of those waits for its SM.
+  MATMILL_DEVICE void await_tokens(const WorkItem& item) {
+    if (has_all_tokens_ || item.tiles == 0 || item.expert == WorkItem::kSum) return;
+    for (;; doze()) {
+      const int32_t count = read_published(p_.plan.progress + (lane_index() == 0 ? 0 : 1 + item.expert));
+      has_all_tokens_ = uniform(count) == static_cast<int>(gridDim.x);
+      if (has_all_tokens_ || ballot(lane_index() > 0 && count == item.awaited * p_.awaited_tiles) != 0) break;
+    }
+    sync_warp();
+    fence_for_async_fetches();
+  }
 
   /// Only in lane 0.
   [[nodiscard]] MATMILL_DEVICE int claim() const {
@@ -47,6 +72,8 @@ class GroupedSchedule {
       x_rows[i] = item.first_row + lesser(i * kWarpSize + lane_index(), item.rows - 1);
       if (kShape.gathers && item.tiles > 0) x_rows[i] = p_.token_rows.gather[x_rows[i]];
     }
+    if constexpr (kShape.may_await_progress()) await_tokens(item);
+    if constexpr (kReports) report_until([this] { return unreported_count_ < kQueueSlots; });
     const Barrier full = items_.acquire();
     QueuedItem& entry = Tile::queued(items_.slot());
     if (lane_index() == 0) entry.item = item;
@@ -54,10 +81,11 @@ class GroupedSchedule {
     for (int i = 0; i < kMaxChunkRows / kWarpSize; ++i) entry.x_rows[i * kWarpSize + lane_index()] = x_rows[i];
     full.arrive();
     items_.advance();
+    if (kReports && item.tiles > 0) ++unreported_count_;
   }
 
   MATMILL_DEVICE void wait_until_wanted() {
-    if constexpr (kShape.sums) {
+    if constexpr (kReports) {
       report_until([this] { return uniform(Tile::item_wanted().has_passed(wanted_parity_)) != 0; });
     } else {
       Tile::item_wanted().wait(wanted_parity_);
@@ -69,16 +97,22 @@ class GroupedSchedule {
   /// so it is this warp's and not theirs.
   MATMILL_DEVICE bool report_finished() {
     int count = 0;
-    int own_slice = -1;  // lane i takes the i'th
+    int own_counter = 0;  // lane i takes the i'th
+    int own_amount = 0;
     for (; count < unreported_count_ && uniform(unreported_.is_released()) != 0; ++count, unreported_.advance()) {
       sync_warp();
       const WorkItem& item = Tile::queued(unreported_.slot()).item;
-      if (lane_index() == count && item.expert != WorkItem::kSum) own_slice = item.slice;
+      if (lane_index() != count || item.expert == WorkItem::kSum) continue;
+      own_counter = kShape.sums ? item.slice : 1 + item.expert;
+      own_amount = kShape.sums ? 1 : item.rows * item.tiles;
     }
+    if (count == 0) return false;
     unreported_count_ -= count;
-    if (own_slice >= 0) add_and_publish(p_.plan.items_done + own_slice, 1);
     sync_warp();
-    return count > 0;
+    publish_writes();
+    if (own_amount > 0) atomic_add((kShape.sums ? p_.plan.items_done : p_.plan.progress) + own_counter, own_amount);
+    sync_warp();
+    return true;
   }
 
   template <class Done>
@@ -101,9 +135,7 @@ class GroupedSchedule {
       const bool claims_ahead = p_.weights.blocks <= 4 && !is_late;
       if (claims_ahead) next = claim();
       if (item.rows > 0) {
-        report_until([this] { return unreported_count_ < kQueueSlots; });
         queue(item);
-        ++unreported_count_;
         report_finished();
         wait_until_wanted();
         if (is_sum && is_late) report_until([this] { return unreported_count_ == 0; });

@@ -28,7 +28,9 @@ struct Plan {
   PlanHeader* header;
   Chunk* tall;
   Chunk* short_ones;
-  int32_t* items_done;    ///< [kMostSlices]: see SlicedOrder
+  int32_t* items_done;  ///< [kMostSlices]: see SlicedOrder
+  /// Of a layer's first product: how many blocks have ended, then for each segment its finished tiles times their rows.
+  int32_t* progress;
   int32_t tall_capacity;  ///< only segments that overlap can overflow it; those chunks are dropped
 };
 
@@ -61,12 +63,14 @@ struct PlanGroups {
         if (warp < warp_index()) end = end + of_warps[warp];
         listed = listed + of_warps[warp];
       }
+      if (i < params.groups.segments()) plan.progress[1 + i] = 0;
       if (own.short_ones > 0) plan.short_ones[end.short_ones - 1] = {segment, 0};
       for (int32_t chunk = 0, place = end.tall - own.tall; place < lesser(end.tall, plan.tall_capacity); ++chunk) {
         plan.tall[place++] = end.tall <= plan.tall_capacity ? Chunk{segment, chunk} : Chunk{};
       }
     }
     if (thread_index() < kMostSlices) plan.items_done[thread_index()] = 0;
+    if (thread_index() == 0) plan.progress[0] = 0;
     if (thread_index() == 0) *plan.header = {lesser(listed.tall, plan.tall_capacity), listed.short_ones, {}};
   }
 
@@ -91,7 +95,7 @@ struct alignas(16) WorkItem {
   int32_t tiles;  ///< 0: there is no more work
   int32_t tall;
   int32_t slice;
-  int32_t awaited;  ///< kSum: how many products the slice has
+  int32_t awaited;  ///< the rows of the whole segment; for kSum, how many products the slice has
 };
 
 /// How the tiles along n of one kind of chunk are bundled into items.
@@ -137,7 +141,7 @@ struct ItemOrder {
             lesser(tiling.tiles_per_item, tiling.tiles - first_tile),
             is_tall,
             0,
-            0};
+            segment.rows};
   }
 };
 

@@ -90,10 +90,11 @@ MATMILL_DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.sh
 /// Leaves the issue slots to other warps for a moment.
 MATMILL_DEVICE void doze() { asm volatile("nanosleep.u32 40;"); }
 
-/// Whoever reads the new count with read_published() also sees every write that this thread has seen.
-MATMILL_DEVICE void add_and_publish(int32_t* counter, int32_t value) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
-}
+/// Whoever sees this thread's later writes with read_published() also sees every write that it has seen so far.
+MATMILL_DEVICE void publish_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+/// Lets the copy engine see the published writes that this thread has seen.
+MATMILL_DEVICE void fence_for_async_fetches() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 MATMILL_DEVICE int32_t read_published(const int32_t* counter) {
   int32_t value;

@@ -66,6 +66,18 @@ class FlippedConsumer {
     return {piece, first_token(piece, piece.boxes > 2 ? lane_index() / kWarpTokens : 0) + lane_index() % kWarpTokens};
   }
 
+  /// Where a warp's sums go. Branching around a store would make the assembler keep the sums twice, so those of no real
+  /// box are sent past the output's end.
+  struct Target {
+    int batch;
+    int pair;
+    int token;
+  };
+
+  [[nodiscard]] MATMILL_DEVICE Target target_of(int part) const {
+    return {piece_.batch, piece_.pair, box_of(part) < piece_.boxes ? first_token(piece_, part) : p_.m};
+  }
+
   /// Runs until a tile of the other height comes. A part's sums are stored during the product that follows their last.
   template <int kParts>
   MATMILL_DEVICE void multiply_tiles() {
@@ -73,13 +85,11 @@ class FlippedConsumer {
     const uint64_t weights = panel_descriptor(Tile::at(kLayout.weights));
     FlippedSums sums[kParts] = {};
     FlippedBlock<kShape.operands, kShape.finish> product;
-    Piece finished = {};
-    bool ends_tile = false;
-    bool goes_on = true;
+    Target finished = {.pair = -1};  // none yet
     int blocks_left = p_.weights.blocks;
     stages_.wait_until_full();
     MATMILL_ROLLED
-    while (goes_on) {
+    do {
       __builtin_assume(stages_.slot() == 0);
       const int lap_blocks = blocks_left;  // any further stages hold nothing; their products are dropped
       MATMILL_UNROLL
@@ -90,17 +100,16 @@ class FlippedConsumer {
         if (i == 0) scales_.begin_lap();
         const BlockScales block_scales = scales_.of_block(slot, part);
         if (i == 0) {
-          if (ends_tile) store_and_clear(sums[kParts - 1], finished, kParts - 1);
+          if (lap_blocks == p_.weights.blocks && finished.pair >= 0)
+            store_and_clear(sums[kParts - 1], finished, kParts - 1);
         } else if (i == 1) {
           blocks_left -= kLapBlocks;
-          ends_tile = blocks_left <= 0;
           scales_.read_ahead(p_, blocks_left, lane_tile(piece_), lane_tile(next_));
-        } else if (i == kLapBlocks * kParts - 1 && ends_tile) {
-          if constexpr (kParts == 2) store_and_clear(sums[0], piece_, 0);
-          finished = piece_;
+        } else if (i == kLapBlocks * kParts - 1 && blocks_left <= 0) {
+          if constexpr (kParts == 2) store_and_clear(sums[0], target_of(0), 0);
+          finished = target_of(kParts - 1);
           blocks_left = p_.weights.blocks;
           begin_next();
-          goes_on = ceil_div(piece_.boxes, 2) == kParts;
         }
         wgmma_wait<0>();
         if (part == kParts - 1) {
@@ -110,16 +119,15 @@ class FlippedConsumer {
         product.add_to(sums[part], block_scales, slot == 0 || slot < lap_blocks);
         if (part == kParts - 1) stages_.wait_until_full();
       }
-    }
+    } while (ceil_div(piece_.boxes, 2) == kParts);
     store_and_clear(sums[kParts - 1], finished, kParts - 1);
   }
 
-  /// Each warp passes its tokens to the copy engine by itself, a box for each slab of the output. Branching around that
-  /// would make the assembler keep the sums twice, so those of no real box are sent past the output's end.
-  MATMILL_DEVICE void store_and_clear(FlippedSums& sums, const Piece& piece, int part) {
-    const SlabColumns columns = paired_columns<kShape.finish>(p_.weights, piece.pair);
+  /// Each warp passes its tokens to the copy engine by itself, a box for each slab of the output.
+  MATMILL_DEVICE void store_and_clear(FlippedSums& sums, const Target& target, int part) {
+    const SlabColumns columns = paired_columns<kShape.finish>(p_.weights, target.pair);
     scales_.apply(p_, sums, part);
-    if (p_.epilogue.bias.data) add_flipped_bias(sums, p_.epilogue, piece.batch, columns);
+    if (p_.epilogue.bias.data) add_flipped_bias(sums, p_.epilogue, target.batch, columns);
     if constexpr (kShape.finish == Finish::gated) apply_flipped_gate(sums, p_.epilogue);
     const SharedAddress staging = Tile::at(2 * warp_ * kWarpBoxBytes);
     if (lane_index() == 0) wait_for_stores<0>();
@@ -128,10 +136,9 @@ class FlippedConsumer {
     fence_for_async_reads();
     sync_warp();
     if (lane_index() == 0) {
-      const int token = box_of(part) < piece.boxes ? first_token(piece, part) : p_.m;
       MATMILL_UNROLL
       for (int i = 0; i < kOutBoxes; ++i)
-        store_box(p_.out, {2 * columns.first[i], token, piece.batch}, staging + i * kWarpBoxBytes);
+        store_box(p_.out, {2 * columns.first[i], target.token, target.batch}, staging + i * kWarpBoxBytes);
     }
     sync_warp();
     MATMILL_UNROLL
