@@ -27,7 +27,7 @@ const GpuInfo kCard = {"NVIDIA H100 80GB HBM3", 90, 132, 0, 0, ""};
 /// A card on which streaming and exchanging sums are dear, tiles start quickly, and cuBLASLt wins from 17 rows.
 hopper::Heuristics planted() {
   hopper::Heuristics heuristics = shipped_heuristics();
-  heuristics.costs.exchange *= 12;
+  heuristics.costs.exchange *= 24;
   heuristics.costs.tiled_launch /= 4;
   heuristics.costs.tensor_per_token *= 2;
   heuristics.crossovers.fill({16, 16, {1, 100, 1e9, 1, 1, 1, 1e9}});

@@ -83,10 +83,7 @@ Occupancy occupancy_of(const StreamConfig& config, int64_t tiles, const Sizes& s
     return {rounds(2) > 1 ? 2 * rounds(2) : std::min(rounds(1), 2.0), rounds(2),
             model.launch + model.crowded + (config.split - 1) * model.crowded_split};
   }
-  const bool is_odd = !std::has_single_bit(static_cast<unsigned>(config.split));
-  const double bunching =
-      model.bunching + (is_odd ? model.odd_bunching : 0) + (sizes.decodes_x ? model.decoded_bunching : 0);
-  return {1 + std::min(bunching, 1.0), 1, model.launch};
+  return {1, 1, model.launch + (config.shape.consumer_warps() > 4 && config.shape.tokens > 16 ? model.spread : 0)};
 }
 
 }  // namespace
@@ -112,20 +109,22 @@ double expected_ns(const StreamConfig& config, const Sizes& sizes, const CostMod
   const int height = shape.height_for(static_cast<int>(tokens));
 
   const double stage_bytes = shape.weight_stage_bytes() + shape.token_stage_bytes() * tokens / shape.tokens;
-  const double tensor = model.tensor_per_token * std::max(height, 24) * operands.panels();
+  const double tensor =
+      (shape.flipped() ? model.flipped_per_token : model.tensor_per_token) * std::max(height, 24) * operands.panels();
   const double lanes = lane_ns(shape, height, model);
   const double slabs = real(stages * shape.depth * shape.row_groups);
   const bool is_lone =
       bits_of(operands.w) == 16 && shape.row_groups == 1 && height > 64 && y <= 2 && !config.shares_sm();
   const double stage_chain =
       (is_lone ? model.lone_stage_latency : model.stage_latency) + shape.depth * (model.slab_latency + tensor + lanes);
+  const double busy_lanes = lanes * (shape.row_groups * shape.k_groups > 2 ? model.three_warpgroups : 1);
   const double issue = model.issue_stage + model.issue_copy * shape.depth * (shape.row_groups + operands.panels());
   const double awaited = 1 - hidden_share(config, grid / y, sizes, model);
   const double main_loop =
       combined({streamed_memory_ns(sizes, y, waves, model) * awaited, real(grid * stages) * stage_bytes / model.l2_rate,
                 load * real(stages) * stage_bytes / model.sm_rate, waves * real(stages) / config.stages * model.latency,
                 waves * real(stages) * issue, load * slabs * tensor * slowdown(real(grid), sizes, model),
-                load * slabs * lanes, waves * real(ceil_div(stages, shape.k_groups)) * stage_chain},
+                load * slabs * busy_lanes, waves * real(ceil_div(stages, shape.k_groups)) * stage_chain},
                model.sharpness);
 
   const double out_bytes = 2 * tokens * kernels::kSlabRows * shape.row_groups;
@@ -147,8 +146,10 @@ double expected_ns(const TiledConfig& config, const Sizes& sizes, const CostMode
     const double slab_bytes = 2 * operands.slab_bytes();
     const double read_bytes = token_bytes / (config.sharing == Sharing::tokens ? 2 : 1) +
                               slab_bytes / (config.sharing == Sharing::weights ? 2 : 1);
+    const int rows = static_cast<int>(std::min<int64_t>(sizes.m, boxes * kernels::kBoxTokens));
+    const double busy_boxes = real(config.shape.height_for(boxes, rows)) / kernels::kBoxTokens;
     const double per_box =
-        flipped ? round_up(boxes, 2) * model.tiled_flipped : boxes * model.tiled_tensor * operands.panels();
+        flipped ? round_up(boxes, 2) * model.tiled_flipped : busy_boxes * model.tiled_tensor * operands.panels();
     const double block = combined({2 * kernels::kBoxTokens * per_box * slowdown(sms, sizes, model) + model.tiled_block,
                                    (slab_bytes + token_bytes) / model.sm_rate, sms * read_bytes / model.l2_rate,
                                    2 * model.tiled_decode * decode_ns(operands, model)},

@@ -20,23 +20,23 @@ struct CostModel {
   double issue_stage;  ///< a producer's own time
   double issue_copy;
   double tensor_per_token;       ///< for a slab and a panel
+  double flipped_per_token;      ///< the same, where the tokens are wgmma's rows
   double promote_per_token;      ///< for a slab of FP8
   double block_scale_per_token;  ///< more, for fp8-block that is not flipped
   double decode_int4;            ///< for a slab
   double decode_unscaled;        ///< int4 whose sums are scaled
   double decode_fp4;
   double decode_fp8;
+  double three_warpgroups;  ///< a factor on those times, when that many take turns at an SM's lanes
   double slab_latency;
   double stage_latency;
   double lone_stage_latency;  ///< the same, for a tall tile of one 16-bit slab that has an SM to itself
   double launch;
-  double alone;             ///< more, when the next kernel's set-up finds no room on the SM
-  double crowded;           ///< more, when this kernel's second block takes that room
-  double bunching;          ///< the chance that two blocks share an SM although others are free
-  double odd_bunching;      ///< the same, for a split that is no power of two
-  double decoded_bunching;  ///< the same, after the kernel that decodes x
-  double last_wave;         ///< the part of a partial wave's idle share that is lost
-  double crowded_split;     ///< more for each block of a cluster, when two share an SM
+  double alone;          ///< more, when the next kernel's set-up finds no room on the SM
+  double crowded;        ///< more, when this kernel's second block takes that room
+  double spread;         ///< more, when the idle warps that keep twins apart take some of that room
+  double last_wave;      ///< the part of a partial wave's idle share that is lost
+  double crowded_split;  ///< more for each block of a cluster, when two share an SM
   double wave;
   double exchange;  ///< of partial sums within a cluster
   double per_part;
