@@ -88,6 +88,12 @@ View block_scales(const Tensor& tensor) {
   return scales;
 }
 
+kernels::InputScaling input_scaling(const Problem& problem) {
+  using enum kernels::AmaxOf;
+  const auto& [encoding, amax] = problem.quantize_x;
+  return {amax != nullptr ? given : has_batch_scale(encoding) ? all_rows : own_row, amax};
+}
+
 kernels::Epilogue epilogue_of(const Problem& problem) {
   const Tensor& out = problem.out;
   View values = out.values;

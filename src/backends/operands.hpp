@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/input_scaling.cuh"
 #include "kernels/operands.cuh"
 #include "matmill/problem.hpp"
 
@@ -35,5 +36,8 @@ View outer_scales(const Tensor& tensor);
 View block_scales(const Tensor& tensor);
 
 kernels::Epilogue epilogue_of(const Problem& problem);
+
+/// For a kernel that quantizes x itself.
+kernels::InputScaling input_scaling(const Problem& problem);
 
 }  // namespace matmill

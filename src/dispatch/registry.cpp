@@ -45,8 +45,9 @@ constexpr std::array kRegistry = {
     Registration{
         Backend::hopper, false,
         [](const Problem& p, Breadth breadth) { return hopper::offer(p, usable_gpu(p.device, p.options), breadth); },
-        [](const MoeProblem& p, Breadth breadth) {
-          return hopper::offer(p, usable_gpu(p.device, p.options), breadth);
+        [](const MoeProblem& p, Breadth breadth) { return hopper::offer(p, usable_gpu(p.device, p.options), breadth); },
+        [](const Problem& p, Breadth breadth) {
+          return hopper::offer_quantizing(p, usable_gpu(p.device, p.options), breadth);
         }},
     Registration{
         .backend = Backend::cublaslt,
@@ -122,7 +123,7 @@ MoeOffer ask(const Registration& entry, const MoeProblem& problem, Breadth bread
 template <class P>
 BasicOffer<P> offer_of(Backend backend, const P& problem, Breadth breadth) {
   const auto entry = std::ranges::find(kRegistry, backend, &Registration::backend);
-  require(entry != kRegistry.end(), "back end {} does not exist; name hopper, cublaslt, generic or cpu",
+  require(entry != kRegistry.end(), "back end {} does not exist; name hopper, mma, cublaslt, generic or cpu",
           static_cast<int>(backend));
   if (entry->runs_on_cpu != problem.device.is_cpu()) {
     return {{}, entry->runs_on_cpu ? "the tensors are on a GPU" : "the tensors are on the CPU"};

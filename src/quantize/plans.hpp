@@ -92,7 +92,9 @@ class QuantizePlan {
 
   template <class K>
   void launch(const kernels::Walk& walk) {
+    constexpr int64_t kFewRows = 64;  // they leave most SMs idle, and take less time than a product's set-up
     params_.walk = walk;
+    params_.releases_early = target().batches * target().rows <= kFewRows;
     launch_(K{}, target().batches * walk.blocks, params_);
   }
 

@@ -63,7 +63,7 @@ struct Preference {
       asked.push_back(backend);
       return offering.contains(backend) ? Offer{{std::make_shared<Probe>(backend)}, ""} : Offer{{}, "too odd"};
     };
-    return prefer<Problem>(backends_for(Device::cuda()), ask,
+    return prefer<Problem>(std::vector{Backend::hopper, Backend::cublaslt, Backend::generic}, ask,
                            [&](Backend backend) { return backend == Backend::hopper && hopper_loses; });
   }
 };

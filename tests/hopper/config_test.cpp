@@ -157,9 +157,29 @@ TEST(HopperConfigs, FewTokensStayInL2AndManyDoNot) {
   EXPECT_FALSE(default_tiled_config({{}, Finish::direct, 4096, 7168, 8192, 1, 132}).streams_weights);
 }
 
-TEST(HopperConfigs, OnlySmallSixteenBitWeightsArePrefetched) {
-  EXPECT_GT(default_stream_config({{}, Finish::direct, 4, 1536, 1024, 1, 132}).prefetch_stages, 0);
-  EXPECT_EQ(default_stream_config({{}, Finish::direct, 4, 1536, 16384, 1, 132}).prefetch_stages, 0);
+TEST(HopperConfigs, OnlySmallWeightsArePrefetchedBeyondTheFirstStage) {
+  const auto bytes = [](int64_t k) {
+    const StreamConfig config = default_stream_config({{}, Finish::direct, 4, 4096, k, 1, 132});
+    return config.prefetch_stages * config.shape.weight_stage_bytes();
+  };
+  EXPECT_GT(bytes(1024), 16 << 10);
+  EXPECT_EQ(bytes(16384), 16 << 10);
+}
+
+// The same config adds in the same order, so the bits are those of quantizing first.
+TEST(HopperConfigs, QuantizingXLeavesTheDefaultAsItIs) {
+  std::minstd_rand random(4);
+  for (int round = 0; round < 500; ++round) {
+    Sizes sizes = random_sizes(random);
+    sizes.operands = {DType::e4m3, DType::e4m3, round % 2 == 0 ? Encoding::fp8_row : Encoding::fp8_block};
+    sizes.m = 1 + round % 16;
+    const StreamConfig apart = default_stream_config(sizes);
+    sizes.quantizes_x = true;
+    const StreamConfig fused = default_stream_config(sizes);
+    ASSERT_EQ(std::tuple(fused.split, fused.shape.k_groups, fused.shape.depth),
+              std::tuple(apart.split, apart.shape.k_groups, apart.shape.depth))
+        << summary(sizes);
+  }
 }
 
 TEST(HopperConfigs, NoSlabPastKIsPrefetched) {

@@ -61,7 +61,7 @@ std::vector<Case> in_every_format(const std::function<Case(Format)>& make) {
                               Format::nvfp4_a16, Format::mxfp4_a16}) {
     cases.push_back(make(format));
   }
-  cases.push_back(with(make(Format::fp8_a16), [](Case& c) { c.fp8_a16_encoding = Encoding::fp8_block; }));
+  cases.push_back(with(make(Format::fp8_a16), [](Case& c) { c.w_encoding = Encoding::fp8_block; }));
   cases.push_back(with(make(Format::int4),
                        [](Case& c) { c.activation_type = DType::f16, c.group_size = 32, c.asymmetric = true; }));
   for (Case& spec : cases) spec.data = measure::Data::varied;
@@ -100,8 +100,7 @@ void expect_layer_right(const Case& spec, StripRole down_role) {
   const StripLayer candidate(
       layer, kCard,
       {config_of(gate_up_sizes(layer, kCard), 2, 1, 2),
-       down_role == StripRole::by_token ? config_of(down, 1, layer.top_k, 2) : config_of(down, 2, 2, 1), down_role,
-       true});
+       down_role == StripRole::by_token ? config_of(down, 1, layer.top_k, 2) : config_of(down, 2, 2, 1)});
   const Buffer workspace(Device::cpu(), candidate.workspace_bytes());
   fill_bytes(Device::cpu(), workspace.data(), 0xFF, workspace.size());
   const auto [first, second] = candidate.params(layer, workspace.data());

@@ -90,6 +90,17 @@ def test_out_may_be_an_input(device):
         assert target._version > version + (target is out)
 
 
+@pytest.mark.parametrize("rows", [8, 200])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_batches_may_interleave_or_overlap(device, rows, overlaps):
+    def batches(count):
+        strides = (2 * 256, 256, 1) if overlaps else (256, 3 * 256, 1)
+        return normal(3 * count * 256, device=device).as_strided((3, count, 256), strides)
+
+    a, b = batches(rows), batches(128).mT
+    assert_product(matmill.matmul(a, b, batch_invariant=True), a, b)  # which rules out cuBLASLt
+
+
 def test_rows_are_batch_invariant_on_request(device):
     x, w = normal(40, 512, device=device), normal(256, 512, device=device)
     whole = matmill.linear(x, w, batch_invariant=True)

@@ -27,6 +27,17 @@ bool can_stream(const Problem& problem, const Sizes& sizes) {
          sizes.batches <= kMostStreamedBatches;
 }
 
+bool can_quantize_x(const Problem& problem) {
+  constexpr int64_t kMostRows = 16;
+  constexpr int64_t kMostValuesForAmax = 20 << 10;  // which every block reads before its first product
+  const Tensor& x = problem.x;
+  const auto& [encoding, amax] = problem.quantize_x;
+  const bool has_amax = has_outer_scale(encoding) && (amax != nullptr || x.rows * x.cols <= kMostValuesForAmax);
+  return is_fp8(encoding) && (encoding == Encoding::fp8_group || has_amax) && x.rows <= kMostRows &&
+         problem.out.batches == 1 && bits_of(x.values.type) == 16 && has_aligned_runs(x, 8) &&
+         !problem.options.batch_invariant;
+}
+
 /// The streaming kernel is not persistent, so under a limit on SMs its whole grid must fit.
 bool keeps_limit(const Problem& problem, const Sizes& sizes, const StreamConfig& config) {
   const auto [x, y, z] = stream_launch(config, sizes).grid;
@@ -85,6 +96,16 @@ Offer offer_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   if (breadth == Breadth::all)
     std::ranges::copy((stream_first ? tiled : streamed).candidates, std::back_inserter(first.candidates));
   return first;
+}
+
+Offer offer_quantizing_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  if (!can_quantize_x(problem)) return {};
+  const Sizes sizes = sizes_of(problem, gpu);
+  const std::vector<StreamConfig> configs = stream_configs(problem, sizes, breadth);
+  if (configs.empty() || !configs.front().shape.quantizes_in_time(static_cast<int>(sizes.m))) return {};
+  Offer offered;
+  for (const StreamConfig& config : configs) offered.candidates.push_back(stream_product(problem, sizes, config));
+  return offered;
 }
 
 double expected_ns(const DenseConfig& config, const Sizes& sizes, const CostModel& model) {

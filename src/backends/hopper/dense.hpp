@@ -13,6 +13,9 @@ namespace matmill::hopper {
 /// For a problem that refusal() accepts.
 Offer offer_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth);
 
+/// For a problem with quantize_x: the candidates that need no other launch. They serve few tokens, and may be none.
+Offer offer_quantizing_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth);
+
 using DenseConfig = std::variant<StreamConfig, TiledConfig>;
 
 inline std::string name_of(const DenseConfig& config) {

@@ -12,6 +12,9 @@ namespace matmill::hopper {
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth);
 MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth);
 
+/// For a problem with quantize_x: the kernels that quantize it themselves.
+Offer offer_quantizing(const Problem& problem, const GpuInfo& gpu, Breadth breadth);
+
 /// For a problem that both can run, whether our default is expected to be faster than cuBLASLt's.
 bool beats_cublaslt(const Problem& problem, const GpuInfo& gpu);
 

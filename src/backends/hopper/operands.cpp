@@ -79,8 +79,8 @@ kernels::Finish finish_of(const Problem& problem) {
 }
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
-  return {operands_of(problem), finish_of(problem), problem.x.rows,  problem.w.rows,       problem.w.cols,
-          problem.out.batches,  gpu.sm_count,       gpu.memory_gbps, is_decoded(problem.x)};
+  return {operands_of(problem), finish_of(problem), problem.x.rows,  problem.w.rows,      problem.w.cols,
+          problem.out.batches,  gpu.sm_count,       gpu.memory_gbps, quantizes_x(problem)};
 }
 
 std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static_cast<int>(finish)); }

@@ -33,7 +33,7 @@ struct Sizes {
   int64_t batches = 1;
   int sm_count = 0;
   int memory_gbps = kH100MemoryGbps;
-  bool decodes_x = false;
+  bool quantizes_x = false;
 };
 
 Sizes sizes_of(const Problem& problem, const GpuInfo& gpu);

@@ -29,8 +29,11 @@ class StreamProduct final : public Product {
     const bool reads_once = launch_.grid[1] == 1 && problem.w.batches == problem.out.batches;
     const kernels::StreamParams params = {
         .weights = weight_source(problem.w, stream_.reads_ahead),
-        .tokens = tensor_map(prepare_x(problem, arena, context.stream), tile_tokens),
+        .tokens = stream_.shape.quantizes ? kernels::TensorMap{}
+                                          : tensor_map(prepare_x(problem, arena, context.stream), tile_tokens),
         .token_scales = block_scales(problem.x),
+        .plain_tokens = {static_cast<const uint16_t*>(problem.x.values.data), problem.x.values.row_stride,
+                         static_cast<int32_t>(problem.x.cols), problem.x.values.type, input_scaling(problem)},
         .epilogue = epilogue_of(problem),
         .layout = stream_.layout(),
         .m = static_cast<int32_t>(problem.x.rows),

@@ -56,15 +56,15 @@ int registers_needed(const StreamShape& shape) {
 
 StreamShape make_shape(const Sizes& sizes, int tokens, int row_groups, int k_groups, int depth) {
   StreamShape shape = {sizes.operands, sizes.finish, tokens, sizes.finish == kernels::Finish::direct ? row_groups : 2,
-                       k_groups,       depth,        2};
+                       k_groups,       depth,        2,      sizes.quantizes_x};
   while (shape.blocks_per_sm > 0 && shape.registers_per_thread() < registers_needed(shape)) --shape.blocks_per_sm;
   return shape;
 }
 
-/// A block of quantized weights has more to do than multiply, and can start on that sooner.
+/// More than a stage or two of a large weight only delays the previous kernel's last reads.
 int stages_to_prefetch(const StreamShape& shape, const Sizes& sizes, int split) {
   const int stage_bytes = shape.weight_stage_bytes();
-  if (!prefetches_deeply(sizes)) return bits_of(sizes.operands.w) < 16 ? ceil_div(16 * kKiB, stage_bytes) : 0;
+  if (!prefetches_deeply(sizes)) return ceil_div(16 * kKiB, stage_bytes);
   constexpr int64_t kBytesBetweenKernels = 3584 * kKiB;  // what memory could deliver while it idles
   const bool repeats_weights = sizes.m > shape.tokens;   // so several blocks would ask for each slab
   const int64_t most_bytes = (repeats_weights ? 16 : sizes.m <= 32 ? 64 : 32) * kKiB;
@@ -153,6 +153,8 @@ std::vector<Arrangement> default_arrangements(const Operands& operands, int toke
 }
 
 std::vector<StreamShape> default_shapes(const Sizes& sizes, int tokens) {
+  if (sizes.finish == kernels::Finish::gated && (tokens <= 16 || !sizes.operands.weight_only()))
+    return {make_shape(sizes, tokens, 2, 1, 1), make_shape(sizes, tokens, 2, 1, 2)};
   if (sizes.finish != kernels::Finish::direct) return {make_shape(sizes, tokens, 2, 1, 1)};
   std::vector<StreamShape> shapes;
   for (const auto& [row_groups, k_groups, depth] : default_arrangements(sizes.operands, tokens)) {
@@ -165,7 +167,7 @@ std::vector<StreamShape> default_shapes(const Sizes& sizes, int tokens) {
 void add_shorter_shapes(const Sizes& sizes, std::vector<StreamShape>& shapes) {
   if (sizes.m <= 32) return;
   const std::vector<StreamShape> shorter = default_shapes(sizes, tile_tokens(sizes.m) / 2);
-  const std::ptrdiff_t count = sizes.m > 64 && shorter.size() > 1 ? 2 : 1;
+  const std::ptrdiff_t count = sizes.m > 64 && sizes.finish == kernels::Finish::direct ? 2 : 1;
   shapes.insert(shapes.end(), shorter.begin(), shorter.begin() + count);
 }
 
@@ -191,17 +193,18 @@ bool prefetches_deeply(const Sizes& sizes) {
 
 std::string StreamConfig::name() const {
   const std::string extra = extra_token_tiles > 0 ? text(" extra_tiles={}", extra_token_tiles) : "";
-  return text("stream {}x{} k_groups={} depth={} split={} stages={} prefetch={} ahead={} kb={} occ={}{}", shape.tokens,
-              shape.row_groups * kernels::kSlabRows, shape.k_groups, shape.depth, split, stages, prefetch_stages,
-              int{reads_ahead}, layout().bytes / kKiB, shape.blocks_per_sm, extra);
+  return text("stream {}x{} k_groups={} depth={} split={} stages={} prefetch={} ahead={} kb={} occ={}{}{}",
+              shape.tokens, shape.row_groups * kernels::kSlabRows, shape.k_groups, shape.depth, split, stages,
+              prefetch_stages, int{reads_ahead}, layout().bytes / kKiB, shape.blocks_per_sm, extra,
+              shape.quantizes ? " quantizes" : "");
 }
 
 KernelSpec stream_kernel(const StreamShape& shape) {
-  const auto& [operands, finish, tokens, row_groups, k_groups, depth, blocks_per_sm] = shape;
+  const auto& [operands, finish, tokens, row_groups, k_groups, depth, blocks_per_sm, quantizes] = shape;
   return {"kernels/hopper/stream.cuh",
           text("Stream<StreamShape{{.operands = {}, .finish = {}, .tokens = {}, .row_groups = {}, .k_groups = {}, "
-               ".depth = {}, .blocks_per_sm = {}}}>",
-               spelled(operands), spelled(finish), tokens, row_groups, k_groups, depth, blocks_per_sm)};
+               ".depth = {}, .blocks_per_sm = {}, .quantizes = {}}}>",
+               spelled(operands), spelled(finish), tokens, row_groups, k_groups, depth, blocks_per_sm, quantizes)};
 }
 
 LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes) {
@@ -221,7 +224,14 @@ std::vector<StreamConfig> stream_shortlist(const Sizes& sizes) {
   return configs_of(shapes, sizes);
 }
 
-StreamConfig default_stream_config(const Sizes& sizes) { return fastest(stream_shortlist(sizes), sizes); }
+StreamConfig default_stream_config(const Sizes& sizes) {
+  Sizes bare = sizes;
+  bare.quantizes_x = false;  // so that the sums have the same order whoever quantizes x
+  StreamConfig config = fastest(stream_shortlist(bare), bare);
+  const StreamShape shape = config.shape;
+  config.shape = make_shape(sizes, shape.tokens, shape.row_groups, shape.k_groups, shape.depth);
+  return config;
+}
 
 StreamConfig sequential_stream_config(const Sizes& sizes) {
   return *fit(make_shape(sizes, tile_tokens(sizes.m), 1, 1, 1), sizes, 1, kernels::kSharedLimit);
@@ -241,6 +251,9 @@ std::vector<StreamShape> default_stream_shapes(const Operands& operands) {
   std::vector<StreamShape> shapes;
   for (const int tokens : {8, 16, 32, 64, 128})
     std::ranges::copy(default_shapes({operands}, tokens), std::back_inserter(shapes));
+  if (bits_of(operands.x) != 8) return shapes;
+  for (const int tokens : {8, 16})
+    std::ranges::copy(default_shapes({.operands = operands, .quantizes_x = true}, tokens), std::back_inserter(shapes));
   return shapes;
 }
 

@@ -1,5 +1,7 @@
 #include "backends/mma/mma.hpp"
 
+#include <cmath>
+
 #include "backends/mma/strip_layer.hpp"
 #include "backends/operands.hpp"
 #include "core/problem.hpp"
@@ -30,11 +32,32 @@ MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
   return offer_strip_layer(problem, gpu, breadth);
 }
 
-bool leads(const Problem& /*problem*/, const GpuInfo& /*gpu*/) { return false; }
-bool leads(const MoeProblem& /*problem*/, const GpuInfo& /*gpu*/) { return false; }
+bool leads(const Problem& problem, const GpuInfo& gpu) {
+  return gpu.compute_capability != 90 && problem.w.encoding != Encoding::plain &&
+         problem.x.encoding == Encoding::plain && !quantizes_x(problem);
+}
+
+bool leads(const MoeProblem& problem, const GpuInfo& gpu) {
+  // Hopper's layer takes some 10 microseconds more to start and to end, but then streams a tenth faster.
+  constexpr double kMostBytes = 320e6;
+  if (gpu.compute_capability != 90) return true;
+  const auto pairs = static_cast<double>(problem.x.rows * problem.top_k);
+  const auto held = static_cast<double>(problem.w_down.batches);
+  const double experts = problem.expert_map != nullptr ? static_cast<double>(problem.global_experts) : held;
+  const auto bytes = static_cast<double>(storage_bytes(problem.w_gate_up) + storage_bytes(problem.w_down));
+  return problem.x.rows <= 16 && pairs <= 2 * experts && bytes * (1 - std::exp(-pairs / experts)) <= kMostBytes;
+}
 
 std::vector<KernelSpec> default_kernels() {
+  using enum kernels::StripRole;
   std::vector<KernelSpec> specs;
+  for (const kernels::Operands& operands : common_operands()) {
+    for (const auto role : {dense, by_expert, by_token}) {
+      if (role == dense && !operands.weight_only()) continue;
+      for (const kernels::StripShape& shape : default_strip_shapes(operands, role))
+        specs.push_back(strip_kernel(shape));
+    }
+  }
   return specs;
 }
 

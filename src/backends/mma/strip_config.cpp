@@ -8,8 +8,75 @@
 
 namespace matmill::mma {
 
+namespace {
+
 using kernels::StripRole;
 using kernels::StripShape;
+
+/// Small tiles and many warps keep the most bytes in flight. A packed strip cannot be half gate and half up.
+StripShape usual_shape(const kernels::Operands& operands, StripRole role) {
+  if (role == StripRole::dense) return {operands, role, 2, operands.packed() ? 2 : 1, 16};
+  if (!operands.packed()) return {operands, role, 1, 1, 32};
+  if (role == StripRole::by_expert) return {operands, role, 2, 1, 24};
+  const bool has_few_scales =
+      operands.encoding == Encoding::mxfp4 || (operands.group_size >= 128 && !operands.asymmetric);
+  return {operands, role, 1, 2, has_few_scales ? 32 : 24};
+}
+
+/// For a block that has an SM to itself.
+StripShape deep_shape(const kernels::Operands& operands, StripRole role) { return {operands, role, 1, 2, 16}; }
+
+bool fits(const StripConfig& config, const StripSizes& sizes) {
+  return config.parts >= 1 && config.parts <= sizes.steps() &&
+         config.teams * config.parts <= config.shape.most_warps() &&
+         strip_layout(config, sizes).bytes <= sizes.most_shared_bytes;
+}
+
+/// With as many tokens as fit. A layer's blocks leave each other room: most of them have fewer tokens anyway.
+StripConfig arranged(const StripShape& shape, const StripSizes& sizes, int warps, int parts) {
+  constexpr int64_t kBytesPerWarp = 4096;
+  if (sizes.role == StripRole::by_token) {
+    const auto teams = static_cast<int>(sizes.top_k);
+    return {shape, 1, teams, std::clamp(std::min(warps, shape.most_warps()) / teams, 1, sizes.steps())};
+  }
+  const bool is_dense = sizes.role == StripRole::dense;
+  const int64_t row_bytes = strip_layout({shape}, sizes).bytes;
+  const int64_t room = is_dense ? sizes.most_shared_bytes / row_bytes
+                                : warps * kBytesPerWarp * 8 / (sizes.k * bits_of(sizes.operands.x));
+  const auto most =
+      static_cast<unsigned>(std::clamp<int64_t>(std::min(room, sizes.tokens), 1, kernels::kMostStripTokens));
+  parts = std::min(parts, static_cast<int>(std::bit_floor<unsigned>(sizes.steps())));
+  return {shape, static_cast<int>(is_dense ? most : std::bit_floor(most)), warps / parts, parts, is_dense ? 1 : 0};
+}
+
+StripConfig default_by_token(const StripSizes& sizes) {
+  const StripShape shape = usual_shape(sizes.operands, sizes.role);
+  const int64_t blocks = sizes.tokens * ceil_div(sizes.width, shape.tile_rows());
+  const bool has_long_k = sizes.steps() * sizes.top_k >= 3 * kernels::kMostStripWarps;
+  if (sizes.operands.packed()) return arranged(shape, sizes, has_long_k && blocks <= 2 * sizes.sm_count ? 16 : 8, 0);
+  if (has_long_k && blocks <= sizes.sm_count) return arranged(deep_shape(sizes.operands, sizes.role), sizes, 16, 0);
+  return arranged(shape, sizes, 8, 0);
+}
+
+/// The fewer the tiles and the longer k, the more warps share one.
+StripConfig default_by_tile(const StripSizes& sizes) {
+  const StripShape shape = usual_shape(sizes.operands, sizes.role);
+  const int64_t tiles =
+      std::min(sizes.pairs(), sizes.experts) * sizes.width * (sizes.gated ? 2 : 1) / shape.tile_rows();
+  const int most = shape.most_warps();
+  if (tiles <= 2 * sizes.sm_count && sizes.steps() >= 2 * most) return arranged(shape, sizes, most, most);
+  if (sizes.role == StripRole::dense) return arranged(shape, sizes, 8, 4);
+  if (sizes.operands.packed() && 8 * tiles <= int64_t{shape.warps_per_sm} * sizes.sm_count)
+    return arranged(shape, sizes, 8, 8);
+  const bool fills_card = 4 * tiles > int64_t{shape.warps_per_sm} * sizes.sm_count;
+  const int parts = !fills_card                                                            ? 4
+                    : sizes.steps() < 16                                                   ? 1
+                    : sizes.operands.packed() && (sizes.steps() <= 16 || sizes.tokens > 4) ? 2
+                                                                                           : 4;
+  return arranged(shape, sizes, (!fills_card || sizes.tokens > 4) && sizes.steps() > 16 ? 8 : 4, parts);
+}
+
+}  // namespace
 
 std::string StripConfig::name() const {
   return text("strips {}x{} depth={} teams={} parts={} prefetch={} occ={}", capacity, shape.tile_rows(), shape.depth,
@@ -37,39 +104,21 @@ kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& s
                                config.teams * config.parts);
 }
 
-std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool /*all*/) {
-  std::vector<StripConfig> configs;
-  const int64_t row_bytes = sizes.k * bits_of(sizes.operands.x) / 8;
-  const auto o = sizes.operands;
-  const auto r = sizes.role;
-  const auto shapes = o.packed() ? std::vector<StripShape>{{o, r, 2, 1, 24},
-                                                           {o, r, 2, 2, 16},
-                                                           {o, r, 4, 1, 16},
-                                                           {o, r, 1, 2, 32},
-                                                           {o, r, 1, 4, 16}}
-                                 : std::vector<StripShape>{{o, r, 2, 1, 16}, {o, r, 2, 2, 16}, {o, r, 1, 2, 24},
-                                                           {o, r, 1, 4, 16}, {o, r, 1, 2, 16}, {o, r, 1, 1, 32}};
-  for (const StripShape& shape : shapes) {
-    if (sizes.gated && shape.strips == 1 && o.packed()) continue;
-    for (const int warps : {8, 4, 16}) {
-      for (const int teams : {1, 2, 4, 8}) {
-        StripConfig config = {shape, 1, teams, warps / teams};
-        if (sizes.role == StripRole::by_token) {
-          if (teams > 1) continue;
-          config.teams = static_cast<int>(sizes.top_k);
-          config.parts = warps / config.teams;
-        } else {
-          config.capacity = static_cast<int>(std::bit_floor<uint64_t>(
-              std::clamp<int64_t>((warps << 12) / row_bytes, 1, std::min<int64_t>(sizes.tokens, 8))));
-          if (sizes.role == StripRole::dense) config.capacity = static_cast<int>(std::min<int64_t>(sizes.tokens, 8));
-          if (teams > 1 && config.parts * 16 < sizes.steps()) continue;
-        }
-        if (warps > shape.most_warps() || config.parts < 1 || config.parts > sizes.steps() ||
-            strip_layout(config, sizes).bytes > 160 << 10)
-          continue;
-        if (sizes.role == StripRole::dense) config.prefetch_steps = 1;
-        configs.push_back(config);
-      }
+std::vector<StripShape> default_strip_shapes(const kernels::Operands& operands, StripRole role) {
+  if (role != StripRole::by_token || operands.packed()) return {usual_shape(operands, role)};
+  return {usual_shape(operands, role), deep_shape(operands, role)};
+}
+
+std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all) {
+  const StripConfig best = sizes.role == StripRole::by_token ? default_by_token(sizes) : default_by_tile(sizes);
+  if (!fits(best, sizes)) return {};
+  std::vector<StripConfig> configs = {best};
+  if (!all) return configs;
+  for (const StripShape& shape : default_strip_shapes(sizes.operands, sizes.role)) {
+    for (const auto& [warps, parts] : {std::pair{4, 1}, {4, 2}, {4, 4}, {8, 2}, {8, 4}, {8, 8}, {16, 16}}) {
+      const StripConfig other = arranged(shape, sizes, warps, parts);
+      if (fits(other, sizes) && std::ranges::count(configs, other.name(), &StripConfig::name) == 0)
+        configs.push_back(other);
     }
   }
   return configs;

@@ -22,7 +22,9 @@ struct StripSizes {
   int64_t width = 0;  ///< of the output
   int64_t k = 0;
   int sm_count = 0;
+  int most_shared_bytes = 0;
 
+  [[nodiscard]] int64_t pairs() const { return tokens * top_k; }
   [[nodiscard]] int steps() const { return static_cast<int>(ceil_div(k, operands.block_depth())); }
 };
 
@@ -41,6 +43,9 @@ KernelSpec strip_kernel(const kernels::StripShape& shape);
 std::array<unsigned, 3> strip_grid(const StripConfig& config, const StripSizes& sizes);
 
 kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& sizes);
+
+/// The shapes that a default can have.
+std::vector<kernels::StripShape> default_strip_shapes(const kernels::Operands& operands, kernels::StripRole role);
 
 /// The default first. Empty if a block cannot hold its tokens.
 std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all);

@@ -10,9 +10,7 @@ namespace {
 constexpr int64_t kSizeLimit = 1000000;  // the grid has at most 65535 rows of blocks
 
 kernels::TokenSource token_source(const Problem& problem) {
-  using kernels::AmaxOf;
   const Tensor& x = problem.x;
-  const auto& [encoding, amax] = problem.quantize_x;
   const auto groups = static_cast<int32_t>(ceil_div(x.cols, 128));
   return {.data = static_cast<const uint8_t*>(x.values.data),
           .type = x.values.type,
@@ -22,10 +20,7 @@ kernels::TokenSource token_source(const Problem& problem) {
           .groups = groups,
           .by_groups = kernels::SmallDivisor(groups),
           .scales = has_block_scales(x.encoding) ? x.scales : outer_scales(x),
-          .amax_of = amax != nullptr             ? AmaxOf::given
-                     : has_batch_scale(encoding) ? AmaxOf::all_rows
-                                                 : AmaxOf::own_row,
-          .amax = amax};
+          .scaling = input_scaling(problem)};
 }
 
 kernels::StripWeights strip_weights(const Tensor& w, int steps) {
@@ -36,8 +31,13 @@ kernels::StripWeights strip_weights(const Tensor& w, int steps) {
                                                      : w.values.row_stride * bytes),
           .steps = steps,
           .block_scales = block_scales(w),
-          .policy =
-          kernels::Eviction::first};
+          .policy = kernels::Eviction::first};
+}
+
+/// What a block may ask for, less its static part.
+int most_shared_bytes(const GpuInfo& gpu) {
+  const bool has_large_sms = gpu.compute_capability % 10 == 0 && gpu.compute_capability <= 100;
+  return (has_large_sms ? 160 : 98) << 10;
 }
 
 /// Whether the kernel's 32-bit offsets reach everything.
@@ -65,6 +65,9 @@ std::string strip_refusal(const Problem& problem) {
   if (problem.options.max_sms > 0) return "it cannot keep to a limit on SMs";
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
   if (std::max(w.rows, w.cols) >= kSizeLimit) return "n and k must be below a million";
+  const int64_t groups = ceil_div(x.cols, 128);
+  if (problem.quantize_x.encoding == Encoding::fp8_tensor && x.rows * groups * groups >= 1 << 24)
+    return "every block would read too much of x for its amax";
   if (!is_compact(problem)) return "rows of x or w lie too far apart";
   if (problem.out.encoding != Encoding::plain) return "it does not quantize its output";
   if (traits(w.encoding).packs && !w.packed) return "4-bit weights must be packed first";
@@ -82,7 +85,8 @@ StripSizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
           .tokens = problem.x.rows,
           .width = problem.out.cols,
           .k = problem.w.cols,
-          .sm_count = gpu.sm_count};
+          .sm_count = gpu.sm_count,
+          .most_shared_bytes = most_shared_bytes(gpu)};
 }
 
 StripLaunch::StripLaunch(const StripSizes& sizes, const StripConfig& config)
@@ -103,8 +107,7 @@ kernels::StripParams StripLaunch::params(const Problem& problem) const {
           .parts = config_.parts,
           .by_teams = kernels::SmallDivisor(config_.teams),
           .by_parts = kernels::SmallDivisor(config_.parts),
-          .prefetch_steps =
-          config_.prefetch_steps,
+          .prefetch_steps = config_.prefetch_steps,
           .reads_early = problem.options.constant_weights && sizes_.role == kernels::StripRole::dense};
 }
 

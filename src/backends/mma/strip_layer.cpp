@@ -1,5 +1,7 @@
 #include "backends/mma/strip_layer.hpp"
 
+#include <algorithm>
+
 #include "backends/operands.hpp"
 #include "backends/steps/layer_plan.hpp"
 #include "backends/steps/wrapper.hpp"
@@ -43,9 +45,6 @@ StripSizes routed(StripSizes sizes, const MoeProblem& layer, StripRole role) {
   return sizes;
 }
 
-/// Whether each expert's weights are one range of memory.
-bool is_contiguous(const Tensor& w) { return w.packed || w.values.row_stride == w.cols; }
-
 std::string layer_refusal(const MoeProblem& layer) {
   const int64_t pairs = layer.x.rows * layer.top_k;
   if (pairs == 0 || pairs > kernels::kMostStripPairs)
@@ -75,22 +74,23 @@ StripSizes down_sizes(const MoeProblem& layer, const GpuInfo& gpu, StripRole rol
 
 StripLayer::StripLayer(const MoeProblem& layer, const GpuInfo& gpu, const LayerConfig& config)
     : config_(config),
-      launches_{{{gate_up_sizes(layer, gpu), config.gate_up}, {down_sizes(layer, gpu, config.down_role), config.down}}},
+      launches_{
+          {{gate_up_sizes(layer, gpu), config.gate_up}, {down_sizes(layer, gpu, config.down.shape.role), config.down}}},
       kernels_{launches_[0].kernel(), launches_[1].kernel()} {
   Arena arena;
-  const Steps steps(layer, arena, config.down_role);
+  const Steps steps(layer, arena, config.down.shape.role);
   workspace_bytes_ = arena.used();
-  if (config.down_role == StripRole::by_expert) append(kernels_, moe_step_kernels(layer));
+  if (config.down.shape.role == StripRole::by_expert) append(kernels_, moe_step_kernels(layer));
 }
 
 std::string StripLayer::config() const {
-  return text("few tokens; gate_up: {} next={}; down by {}: {}", config_.gate_up.name(), int{config_.prefetches_down},
-              config_.down_role == StripRole::by_token ? "token" : "expert", config_.down.name());
+  return text("few tokens; gate_up: {}; down by {}: {}", config_.gate_up.name(),
+              config_.down.shape.role == StripRole::by_token ? "token" : "expert", config_.down.name());
 }
 
 std::array<kernels::StripParams, 2> StripLayer::params(const MoeProblem& layer, void* workspace) const {
   Arena arena(workspace);
-  const Steps steps(layer, arena, config_.down_role);
+  const Steps steps(layer, arena, config_.down.shape.role);
   std::array params = {launches_[0].params(steps.gate_up), launches_[1].params(steps.down)};
   auto& [first, second] = params;
   second.routing = {.ids = static_cast<const uint32_t*>(layer.topk_ids.data),
@@ -105,12 +105,6 @@ std::array<kernels::StripParams, 2> StripLayer::params(const MoeProblem& layer, 
   first.routing.slot_of_pair = steps.routing.slot_of_pair;
   // The second launch starts only once the first is past its own wait, and so after every earlier kernel.
   second.reads_early = true;
-  if (config_.prefetches_down && is_contiguous(layer.w_down)) {
-    const Tensor& w = layer.w_down;
-    const int64_t bytes = w.packed ? second.weights.batch_bytes : w.rows * second.weights.row_bytes;
-    first.next = {second.weights.data, second.weights.batch_bytes, static_cast<int32_t>(bytes),
-                  static_cast<int32_t>(round_up(ceil_div(bytes, launches_[0].shape().grid[0]), 128))};
-  }
   return params;
 }
 
@@ -118,9 +112,9 @@ void StripLayer::launch(const MoeProblem& layer, const Context& context) const {
   const auto [first, second] = params(layer, context.workspace);
   launches_[0].launch(layer.device, first, context.stream);
   launches_[1].launch(layer.device, second, context.stream);
-  if (config_.down_role == StripRole::by_token) return;
+  if (config_.down.shape.role == StripRole::by_token) return;
   Arena arena(context.workspace);
-  const Steps steps(layer, arena, config_.down_role);
+  const Steps steps(layer, arena, config_.down.shape.role);
   combine(layer, steps.routing, steps.down.out, context.stream);
 }
 
@@ -128,13 +122,19 @@ MoeOffer offer_strip_layer(const MoeProblem& layer, const GpuInfo& gpu, Breadth 
   if (std::string reason = layer_refusal(layer); !reason.empty()) return {{}, reason};
   const bool all = breadth == Breadth::all;
   const std::vector<StripConfig> gate_ups = strip_configs(gate_up_sizes(layer, gpu), all);
-  MoeOffer layers = {{}, "a block's tokens do not fit in shared memory"};
-  for (const StripRole role : {StripRole::by_token, StripRole::by_expert}) {
-    const std::vector<StripConfig> downs = strip_configs(down_sizes(layer, gpu, role), all);
-    if (gate_ups.empty() || downs.empty()) continue;
-    layers.refusal.clear();
-    layers.candidates.push_back(std::make_shared<StripLayer>(layer, gpu, LayerConfig{gate_ups[0], downs[0], role}));
-  }
+  const StripSizes by_token = down_sizes(layer, gpu, StripRole::by_token);
+  std::array roles = {StripRole::by_token, StripRole::by_expert};
+  // While few experts have two tokens, L2 serves the second, and that costs less than a third launch.
+  if (by_token.pairs() >= by_token.experts && layer.x.rows > 1) std::ranges::reverse(roles);
+  std::vector<StripConfig> downs;
+  for (const StripRole role : roles)
+    std::ranges::copy(strip_configs(down_sizes(layer, gpu, role), all), std::back_inserter(downs));
+  if (gate_ups.empty() || downs.empty()) return {{}, "a block's tokens do not fit in shared memory"};
+  if (!all) downs.resize(1);
+  MoeOffer layers;
+  for_each_variation(gate_ups, downs, [&](const StripConfig& gate_up, const StripConfig& down) {
+    layers.candidates.push_back(std::make_shared<StripLayer>(layer, gpu, LayerConfig{gate_up, down}));
+  });
   return layers;
 }
 

@@ -11,10 +11,8 @@ namespace matmill::mma {
 
 struct LayerConfig {
   StripConfig gate_up;
-  StripConfig down;
-  /// by_expert reads an expert once for all its tokens, but leaves the weighted sum to a third launch.
-  kernels::StripRole down_role = kernels::StripRole::by_token;
-  bool prefetches_down = false;
+  StripConfig
+      down;  ///< by_expert reads an expert once for all its tokens, but leaves the weighted sum to a third launch
 };
 
 class StripLayer final : public MoeCandidate {

@@ -35,6 +35,9 @@ class ResultScales {
     }
   }
 
+  /// Each lane gives that of the token with its number.
+  MATMILL_DEVICE void set_token_scale(float scale) { token_[0] = scale; }
+
   MATMILL_DEVICE void apply(const Epilogue& epilogue, float (&sums)[kTokens / 2]) const {
     if constexpr (kOperands.scales_result()) {
       MATMILL_UNROLL

@@ -4,6 +4,7 @@
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/ring.cuh"
 #include "kernels/hopper/split_sum.cuh"
+#include "kernels/hopper/stream_quantize.cuh"
 #include "kernels/hopper/weights.cuh"
 
 namespace matmill::kernels {
@@ -28,6 +29,8 @@ class Stream {
       if (elect_one()) block.fetch_operands();
     } else if (warp >= kShape.threads() / kWarpSize) {
       return wait_for_previous_kernel();
+    } else if (kShape.quantizes && warp >= kFirstQuantizingWarp) {
+      if constexpr (kShape.quantizes) block.quantize_tokens(warp - kFirstQuantizingWarp);
     } else if constexpr (kOperands.scales_slabs()) {
       block.fetch_scales();
     }
@@ -38,6 +41,9 @@ class Stream {
  private:
   static constexpr Operands kOperands = kShape.operands;
   static constexpr int kConsumerWarps = kShape.consumer_warps();
+  static constexpr int kFirstQuantizingWarp = kConsumerWarps + kShape.fetching_warps();
+  static constexpr bool kQuantizesRows = kShape.quantizes && !kOperands.scales_token_blocks();
+  static constexpr bool kFetchesTokenScales = !kShape.quantizes && kOperands.scales_token_blocks();
   static constexpr int kRowWarps = 4 * kShape.row_groups;
   static constexpr int kDecodedSteps = kShape.registers_per_thread() >= kShape.tokens / 2 + 64 ? 4 : 2;
 
@@ -98,14 +104,15 @@ class Stream {
   }
 
   MATMILL_DEVICE void set_up() const {
-    // A stage is full after one arrival for the operands, and one per lane that copies scales.
-    constexpr int kArrivals = kOperands.scales_slabs() ? 1 + kWarpSize : 1;
+    // A stage is full after one arrival for the operands, one per lane that copies scales, and one per quantizing warp.
+    constexpr int kArrivals = 1 + (kOperands.scales_slabs() ? kWarpSize : 0) + kShape.quantizing_warps();
     if (thread_index() == 0) ring().init(kArrivals, kRowWarps);
     if (thread_index() == 2 * kWarpSize && p_.split > 1) split_sum().init();
     if (thread_index() == kConsumerWarps * kWarpSize) {
       prefetch_weight_map<kOperands>(p_.weights);
-      prefetch_map(p_.tokens);
+      if (!kShape.quantizes) prefetch_map(p_.tokens);
     }
+    if constexpr (kQuantizesRows) RowAmaxes<kShape>(p_, shared_).clear();
     publish_barriers();
     sync_block();
   }
@@ -116,7 +123,7 @@ class Stream {
   /// kernel's writes arrive too, so it is right even if the weights are being written. Constant weights go further.
   MATMILL_DEVICE void fetch_operands() const {
     constexpr int kSlabs = kShape.depth * kShape.row_groups;
-    constexpr int kPanels = kOperands.panels();
+    constexpr int kPanels = kShape.quantizes ? 0 : kOperands.panels();
     const int bytes = kShape.weight_stage_bytes() + kShape.depth * kPanels * kPanelBytes * p_.tile_tokens;
     const SlabRow<kOperands> rows[2] = {{p_.weights, w_batch_, row_block(0), p_.eviction},
                                         {p_.weights, w_batch_, row_block(1), p_.eviction}};
@@ -167,7 +174,7 @@ class Stream {
   /// Neighbouring lanes take neighbouring blocks of one row, which usually share a sector.
   MATMILL_DEVICE void fetch_scales() const {
     constexpr int kRowsAtOnce = kWarpSize / kShape.depth;
-    constexpr int kRounds = kOperands.scales_token_blocks() ? ceil_div(kShape.tokens, kRowsAtOnce) : 1;
+    constexpr int kRounds = kFetchesTokenScales ? ceil_div(kShape.tokens, kRowsAtOnce) : 1;
     const int level = lane_index() % kShape.depth;
     const int row = lane_index() / kShape.depth;
     const ScaleRow weights = slab_scales(p_.weights, w_batch_, row_block(row));
@@ -183,7 +190,7 @@ class Stream {
       const Slab to = slab(stages.slot(), level, row);
       const Barrier full = stages.acquire();
       if (row < kShape.row_groups) weights.fetch(to.weight_scale, block);
-      if constexpr (kOperands.scales_token_blocks()) {
+      if constexpr (kFetchesTokenScales) {
         MATMILL_UNROLL
         for (int i = 0; i < kRounds; ++i) {
           if (row + i * kRowsAtOnce < tokens_) tokens[i].fetch(to.token_scales + 4 * (row + i * kRowsAtOnce), block);
@@ -192,6 +199,37 @@ class Stream {
       full.arrive_after_copies();
     }
     wait_for_copies();
+  }
+
+  /// Every warp arrives at every stage, with work or without, so that the ring cannot lap any.
+  MATMILL_DEVICE void quantize_tokens(int warp) const {
+    using Share = GroupShare<kShape>;
+    const int sharers = Share::per_stage(tokens_);
+    const int period = kShape.quantizing_warps() / sharers;
+    Share share(p_, warp % sharers);
+    int own_stage = warp / sharers;
+    Fp8Scaling row_scaling = {};
+    wait_for_previous_kernel();
+    typename Share::Values values = share.load(first_block(own_stage), own_stage < stage_count_);
+    if constexpr (kQuantizesRows) {
+      const RowAmaxes<kShape> amaxes(p_, shared_);
+      amaxes.gather(kConsumerWarps + warp);
+      row_scaling = amaxes.scaling(share.token());
+    }
+    Ring stages = ring();
+    MATMILL_ROLLED
+    for (int stage = 0; stage < stage_count_; ++stage, stages.advance()) {
+      const bool is_own = stage == own_stage;
+      if (is_own) {
+        share.quantize(values, row_scaling);
+        own_stage += period;
+      }
+      const Barrier full = stages.acquire();
+      if (is_own) share.store(slab(stages.slot(), share.level(), 0));
+      sync_warp();
+      if (lane_index() == 0) full.arrive();
+      if (is_own) values = share.load(first_block(own_stage), own_stage < stage_count_);
+    }
   }
 
   using Sums = float[kShape.tokens / 2];
@@ -231,10 +269,15 @@ class Stream {
   MATMILL_DEVICE void accumulate(Sums& sums, int row_warp, int k_group) const {
     const int row_group = row_warp / 4;
     const int warp_column = row_block(row_group) * kSlabRows + row_warp % 4 * 16;
-    const ResultScales<kOperands, kShape.tokens> scales(
-        p_.epilogue, x_batch_, w_batch_, warp_column,
-        [this](int token) { return first_token_ + lesser(token, tokens_ - 1); });
+    ResultScales<kOperands, kShape.tokens> scales(p_.epilogue, x_batch_, w_batch_, warp_column, [this](int token) {
+      return first_token_ + lesser(token, tokens_ - 1);
+    });
     const Bias bias = adds_bias(k_group) ? Bias(p_.epilogue, blockIdx.z, warp_column) : Bias();
+    if constexpr (kQuantizesRows) {
+      const RowAmaxes<kShape> amaxes(p_, shared_);
+      amaxes.gather(k_group * kRowWarps + row_warp);
+      scales.set_token_scale(amaxes.scaling(lane_index()).scale);
+    }
     add_products<kShape.tokens>(sums, row_group, k_group);
     scales.apply(p_.epilogue, sums);
     if (adds_bias(k_group)) bias.apply(sums);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/hopper/params.cuh"
+#include "kernels/input_scaling.cuh"
 
 namespace matmill::kernels {
 
@@ -15,6 +16,7 @@ struct StreamShape {
   int k_groups = 1;                ///< warpgroups that take turns at the stages
   int depth = 1;                   ///< blocks per stage
   int blocks_per_sm = 1;           ///< how many must fit in the register file
+  bool quantizes = false;  ///< x comes in 16 bits, as one tile of at most 16 tokens, and the block casts it to FP8
 
   /// Whether tokens are wgmma's rows, so that the warpgroups share the tokens rather than the slabs; see flipped.cuh.
   [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
@@ -33,8 +35,16 @@ struct StreamShape {
     return flipped() || tokens <= 16 ? tokens : greater(round_up(count, 8), tokens / 2 + 8);
   }
   [[nodiscard]] MATMILL_HD constexpr int consumer_warps() const { return 4 * row_groups * k_groups; }
+  [[nodiscard]] MATMILL_HD constexpr int fetching_warps() const { return operands.scales_slabs() ? 2 : 1; }
+  [[nodiscard]] MATMILL_HD constexpr int quantizing_warps() const {
+    return !quantizes ? 0 : tokens * depth > 16 && consumer_warps() == 4 ? 8 : 4;
+  }
+  /// Whether those keep pace with the weights. Each waits for L2 once in a turn, while some 32 KiB of them arrive.
+  [[nodiscard]] MATMILL_HD constexpr bool quantizes_in_time(int count) const {
+    return count <= 2 * quantizing_warps() * row_groups;
+  }
   [[nodiscard]] MATMILL_HD constexpr int threads() const {
-    return 32 * (consumer_warps() + (operands.scales_slabs() ? 2 : 1));
+    return 32 * (consumer_warps() + fetching_warps() + quantizing_warps());
   }
   [[nodiscard]] MATMILL_HD constexpr int registers_per_thread() const {
     return 16384 / ceil_div(threads() / 32 * blocks_per_sm, 4) / 32 / 8 * 8;
@@ -65,6 +75,7 @@ constexpr int kFragmentBytes = 32 * 4 * 4;
 
 /// Offsets into shared memory. The barriers come first and the tokens follow them.
 struct StreamLayout {
+  static constexpr int kAmaxes = 960;  ///< of the rows, if the block quantizes them
   static constexpr int kTokens = 1024;
   int32_t weights;
   int32_t scales;
@@ -87,11 +98,21 @@ MATMILL_HD constexpr StreamLayout stream_layout(const StreamShape& shape, int st
           greater(ring_end, inbox + inbox_bytes(shape, split))};
 }
 
+/// An x that the kernel quantizes. Its rows are whole aligned chunks of 16 bytes.
+struct PlainTokens {
+  const uint16_t* data;
+  int64_t row_stride;
+  int32_t cols;
+  DType type;
+  InputScaling scaling;
+};
+
 /// The grid is [split * tiles along n, tiles along m, batches], in clusters of `split` that share a tile's k.
 struct StreamParams {
   WeightSource weights;
-  TensorMap tokens;   ///< [batch, token, byte], in boxes of one panel
-  View token_scales;  ///< fp8_group
+  TensorMap tokens;          ///< [batch, token, byte], in boxes of one panel
+  View token_scales;         ///< fp8_group
+  PlainTokens plain_tokens;  ///< in place of those two
   Epilogue epilogue;
   StreamLayout layout;
   int32_t m;

@@ -59,7 +59,7 @@ MATMILL_DEVICE T load_streamed(const void* address, [[maybe_unused]] Eviction ev
   T value;
 #if MATMILL_ARCH
   const auto policy = static_cast<uint64_t>(eviction);
-#define MATMILL_LOAD "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B"
+#define MATMILL_LOAD "ld.global.L1::no_allocate.L2::cache_hint.L2::128B"
   if constexpr (sizeof(T) == 16) {
     asm volatile(MATMILL_LOAD ".v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3])
@@ -85,16 +85,6 @@ MATMILL_DEVICE T load_streamed(const void* address, [[maybe_unused]] Eviction ev
 MATMILL_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
 #if MATMILL_ARCH
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
-/// The same for a whole warp and a range, whose ends are multiples of 16 bytes.
-MATMILL_DEVICE void prefetch_range([[maybe_unused]] const uint8_t* first, [[maybe_unused]] int bytes) {
-#if MATMILL_ARCH >= 900
-  if (lane_index() == 0 && bytes > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#elif MATMILL_ARCH
-  for (int at = 128 * lane_index(); at < bytes; at += 128 * kWarpSize) prefetch_line(first + at);
 #endif
 }
 

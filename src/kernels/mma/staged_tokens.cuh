@@ -4,7 +4,6 @@
 
 #include "kernels/mma/strip_params.cuh"
 #include "kernels/pairs.cuh"
-#include "kernels/quantize/block_codecs.cuh"
 
 namespace matmill::kernels {
 
@@ -244,8 +243,8 @@ class StagedTokens {
   /// Lane i works out the scaling of row i.
   template <DType kType>
   MATMILL_DEVICE void quantize_rows() const {
-    const bool own = source_.amax_of == AmaxOf::own_row;
-    if (source_.amax_of != AmaxOf::given) {
+    const bool own = source_.scaling.amax_of == AmaxOf::own_row;
+    if (source_.scaling.amax_of != AmaxOf::given) {
       for_each_batch<kType>(own, [&](const Batch<kType>& batch) {
         batch.for_each([&](int chunk) {
           const uint32_t amax = batch.amax(chunk);
@@ -254,9 +253,7 @@ class StagedTokens {
       });
       sync_block();
     }
-    const uint32_t of_all = source_.amax_of == AmaxOf::given ? magnitude_bits(*source_.amax) : table_.amax[0];
-    const Fp8Scaling of_lane = own ? default_fp8_scaling(table_.amax[lane_index() % kMostStripWarps])
-                                   : Fp8Codec::current_scaling(DType::e4m3, of_all);
+    const Fp8Scaling of_lane = source_.scaling.of_row(table_.amax, lane_index() % kMostStripWarps);
     if (thread_index() < rows_) table_.scales[thread_index()] = of_lane.scale;
     for_each_batch<kType>(true, [&](const Batch<kType>& batch) {
       batch.for_each([&](int chunk) { encode(batch, chunk, shuffle(of_lane.multiplier, batch.rows[chunk])); });

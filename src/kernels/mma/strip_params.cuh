@@ -1,6 +1,7 @@
 // The strip kernel's configuration, shared-memory layout and parameters. The host includes this too.
 #pragma once
 
+#include "kernels/input_scaling.cuh"
 #include "kernels/operands.cuh"
 
 namespace matmill::kernels {
@@ -50,9 +51,6 @@ class SmallDivisor {
   uint32_t inverse_;
 };
 
-/// Whose amax scales a row of tokens, where the kernel quantizes by rows.
-enum class AmaxOf : int32_t { own_row, all_rows, given };
-
 /// The rows span less than 2 GiB.
 struct TokenSource {
   const uint8_t* data;
@@ -63,8 +61,7 @@ struct TokenSource {
   int32_t groups;  ///< of 128 columns
   SmallDivisor by_groups;
   View scales;  ///< of codes: for each group, or else for each row
-  AmaxOf amax_of;
-  const float* amax;
+  InputScaling scaling;
 };
 
 /// A strip's rows, and a matrix of block scales, span less than 2 GiB.
@@ -87,14 +84,6 @@ struct StripRouting {
   int32_t pairs = 0;
   SmallDivisor pairs_per_row{};     ///< of the tokens
   int32_t* slot_of_pair = nullptr;  ///< optional: receives each pair's own number, or -1 if it is skipped
-};
-
-/// The experts that the next kernel reads. As a block ends, it pulls its share of its own expert into L2.
-struct NextWeights {
-  const uint8_t* data = nullptr;
-  int64_t batch_bytes = 0;
-  int32_t bytes = 0;  ///< of an expert
-  int32_t share = 0;
 };
 
 /// Offsets into shared memory, which starts with the tokens.
@@ -129,7 +118,6 @@ struct StripParams {
   int32_t prefetch_steps;  ///< how many each warp pulls into L2 before the dependency wait
   bool reads_early;        ///< no kernel that may still run writes the weights or the routing
   StripRouting routing{};
-  NextWeights next{};
 };
 
 }  // namespace matmill::kernels

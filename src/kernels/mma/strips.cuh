@@ -128,16 +128,6 @@ class Strips {
       store_plain(p_.epilogue.out, element_offset(p_.epilogue.out, 0, owner_, column), 0);
   }
 
-  /// Memory is kept busy across the end of this kernel by requests that queue behind its last.
-  MATMILL_DEVICE void hand_over() const {
-    release_next_kernel();
-    const NextWeights& next = p_.next;
-    if (kByExpert && next.data != nullptr) {
-      prefetch_range(next.data + expert_ * next.batch_bytes + place_ * next.share,
-                     lesser(next.share, next.bytes - place_ * next.share));
-    }
-  }
-
   /// What turns a warp's sums into its share of the result. It is read before the main loop, which hides that.
   struct Ending {
     float scales[kStrips][2];
@@ -191,6 +181,7 @@ class Strips {
       fill_pipeline();
       wait_for_previous_kernel();
     }
+    release_next_kernel();
     if constexpr (kByExpert) sync_block();
     // Loads return in order, so the tokens are asked for before the weights.
     const Tokens staged(p_, table_, first_row(), rows_);
@@ -210,7 +201,6 @@ class Strips {
     }
     MATMILL_ROLLED
     for (int first = first_step; first < p_.weights.steps; first += kDepth * p_.parts) {
-      if (warp_index() == 0 && first + kDepth * p_.parts >= p_.weights.steps) hand_over();
       MATMILL_UNROLL
       for (int level = 0; level < kDepth; ++level) {
         const int step = first + level * p_.parts;

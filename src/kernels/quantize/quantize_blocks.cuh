@@ -27,8 +27,7 @@ struct QuantizeGroups {
     const int64_t col = spot.unit * kChunk;
     const int group = Codec::group_size(recipe.target);
     const Cursor top = Cursor::at(recipe, batch, spot.band * kBandRows, col);
-    begin_streaming(
-    );
+    begin_streaming(params.releases_early);
 
     Chunk chunks[kBandRows];
     MATMILL_UNROLL
@@ -96,8 +95,7 @@ struct QuantizeRows {
     const int64_t batch = walk.batch_of(block_index());
     const auto [row, unit] = walk.spot(walk.place_in_batch(block_index()), kThreads, thread_index());
     const int stride = static_cast<int>(walk.units) * kChunk;
-    begin_streaming(
-    );
+    begin_streaming(params.releases_early);
 
     Chunk chunks[kHeld];
     Cursor at = {};

@@ -35,14 +35,15 @@ struct QuantizeParams {
   Recipe recipe;
   Walk walk;
   DelayedState delayed;
+  bool releases_early = false;  ///< the next kernel may set itself up before this one starts to read
 };
 
 /// Waits for the previous kernel, in place of wait_for_previous_kernel().
-MATMILL_DEVICE void begin_streaming(
-) {
+MATMILL_DEVICE void begin_streaming(bool releases_early = false) {
   // Loads in flight take room in L1. The runtime shrinks L1 for a kernel without static shared memory.
   [[maybe_unused]] MATMILL_SHARED volatile int keeps_l1_large;
   if (thread_index() == 0) keeps_l1_large = 0;
+  if (releases_early) release_next_kernel();
   wait_for_previous_kernel();
   release_next_kernel();
 }

@@ -23,6 +23,16 @@ Cases quantized_inputs(bool small) {
                  with(dense_case(format, 9, 64, 128), [](Case& c) { c.x.transposed = true, c.nan_row = 4; }),
                  with(dense_case(format, 4, 64, 0), [](Case& c) { c.bias_type = DType::bf16; })};
     if (!small) own.insert(own.end(), {dense_case(format, 48, 1024, 4096), dense_case(format, 1100, 1024, 1024)});
+    if (!small && is_fp8(traits(format).x)) {
+      // The streaming kernel's quantizing warps: every way to share a stage, and rings that wrap.
+      for (const int64_t m : {2, 5, 9, 16}) {
+        own.push_back(with(dense_case(format, m, 200, 1936), [](Case& c) { c.activation_type = DType::f16; }));
+        own.push_back(with(dense_case(format, m, 9000, 7056), [](Case& c) { c.nan_row = 1; }));
+        own.push_back(
+            with(dense_case(format, m, 2048, 2048), [](Case& c) { c.epilogue.activation = Activation::swiglu; }));
+        own.push_back(with(dense_case(format, m, 512, 1024), [](Case& c) { c.epilogue.accumulate = true; }));
+      }
+    }
     for (const Grouping grouping : {Grouping::offsets, Grouping::aligned, Grouping::masked}) {
       own.push_back(grouped_case(format, grouping, rows, 128, 256, 7));
     }
