@@ -45,7 +45,9 @@ bool leads(const MoeProblem& problem, const GpuInfo& gpu) {
   const auto held = static_cast<double>(problem.w_down.batches);
   const double experts = problem.expert_map != nullptr ? static_cast<double>(problem.global_experts) : held;
   const auto bytes = static_cast<double>(storage_bytes(problem.w_gate_up) + storage_bytes(problem.w_down));
-  return problem.x.rows <= 16 && pairs <= 2 * experts && bytes * (1 - std::exp(-pairs / experts)) <= kMostBytes;
+  const bool is_cached = 2 * bytes <= static_cast<double>(gpu.l2_bytes);  // so reading an expert again costs little
+  return problem.x.rows <= 16 && (pairs <= 2 * experts || is_cached) &&
+         bytes * (1 - std::exp(-pairs / experts)) <= kMostBytes;
 }
 
 std::vector<KernelSpec> default_kernels() {
