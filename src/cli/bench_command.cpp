@@ -62,7 +62,8 @@ Exit measure_all(measure::Bench& bench, const std::vector<Case>& cases, bool qui
 Exit run_bench(const BenchOptions& options, Console& console) {
   const Selection& selection = options.selection;
   const ReportFiles files{options.json_path, options.csv_path, options.html_path};
-  require_writable(files.paths(), {options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
+  require_writable(files.paths(),
+                   {options.tuning_path, selection.routing, selection.model, selection.model + "/config.json"});
   const measure::ModelPlan model = selected_model(selection);
   report::Report report{{{"name", "none"}}, options.method, selection.seed, {}, {}, {}, {}, {}, model.facts()};
   if (options.list) {

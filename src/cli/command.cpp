@@ -46,7 +46,8 @@ void add_selection(CLI::App& app, Selection& selection) {
   add_number(app, "--batch", selection.batch, 1, kMost, "Of each --shape, or else of the tflops suite (default 1)");
   add_number(app, "--sequence", selection.sequence, 1, kMost, "Of the tflops suite (default 2048)");
   add_number(app, "--hidden", selection.hidden, 1, kMost, "Of the tflops suite (default 8192)");
-  app.add_option("--model", selection.model, "Every product of a model: its config.json, folder or hub name")->type_name("MODEL");
+  app.add_option("--model", selection.model, "Every product of a model: its config.json, folder or hub name")
+      ->type_name("MODEL");
   add_number(app, "--tp", selection.tp, 1, 1 << 16, "Of --model: GPUs that share each layer (default 1)");
   add_number(app, "--ep", selection.ep, 1, 1 << 16, "Of --model: GPUs that share the experts (default 1)");
   add_list(app, "--tokens", selection.tokens, "M,..", "Of --model: tokens per step (default 1,16,256)");
@@ -55,8 +56,7 @@ void add_selection(CLI::App& app, Selection& selection) {
   app.add_option("--config", selection.config, "Only candidates whose config contains this")->type_name("TEXT");
   app.add_option("--device", selection.device, "By default the first GPU, or else the CPU")->type_name("cpu|cuda:N");
   add_number(app, "--seed", selection.seed, 0, kMost, "Of inputs, routing, random cases and broad shapes (default 0)");
-  add_list(app, "--epilogue", selection.epilogue, "NAME,..",
-           "Of every product: " + join(epilogue_names()));
+  add_list(app, "--epilogue", selection.epilogue, "NAME,..", "Of every product: " + join(epilogue_names()));
   add_number(app, "--group-size", selection.group_size, 0, 128, "Of int4: 32, 64, 128 (default), or 0 for a whole row");
   app.add_flag("--asymmetric", selection.asymmetric, "Of int4: with zero points");
   app.add_flag("--quantize-x", selection.quantize_x, "Take x in 16 bits and quantize it in the call, as --model does");

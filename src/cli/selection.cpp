@@ -6,13 +6,13 @@
 #include <limits>
 
 #include "cli/parse.hpp"
+#include "core/json.hpp"
 #include "core/text.hpp"
+#include "kernels/activations.cuh"
 #include "measure/cases/routing.hpp"
 #include "measure/cases/routing_file.hpp"
 #include "measure/cases/suites.hpp"
 #include "runtime/gpu.hpp"
-#include "core/json.hpp"
-#include "kernels/activations.cuh"
 
 namespace matmill::cli {
 namespace {
@@ -61,7 +61,8 @@ void apply_epilogue(const std::vector<std::string>& words, Case& spec) {
     spec.epilogue.accumulate |= part == "accumulate";
     spec.quantized_out |= part == "fp8-group";
     if (is_among(part, {"bias", "accumulate", "fp8-group", name(activation)})) continue;
-    require(activation == Activation::none, "--epilogue names {} and {}; choose one activation", name(activation), part);
+    require(activation == Activation::none, "--epilogue names {} and {}; choose one activation", name(activation),
+            part);
     activation = parse_name<Activation>("activation", part);
   }
   require(!spec.epilogue.accumulate || !spec.quantized_out,
@@ -168,8 +169,10 @@ measure::ModelPlan selected_model(const Selection& selection) {
             "--tp, --ep and --tokens describe how a model runs; name its config.json with --model");
     return {};
   }
-  measure::ModelPlan plan{selection.model, {selection.tp.value_or(1), selection.ep.value_or(1)}, {}, {}, {}, selection.seed};
-  for (const std::string& word : selection.tokens) add_once<int64_t>(plan.tokens, parse_size("--tokens", word, 1, kMostTokens));
+  measure::ModelPlan plan{selection.model, {selection.tp.value_or(1), selection.ep.value_or(1)}, {}, {}, {},
+                          selection.seed};
+  for (const std::string& word : selection.tokens)
+    add_once<int64_t>(plan.tokens, parse_size("--tokens", word, 1, kMostTokens));
   if (plan.tokens.empty()) plan.tokens = {1, 16, 256};
   for (const Format format : selected_formats(selection)) plan.formats.push_back({format});
   plan.model = measure::read_model(selection.model, plan.parallelism);
@@ -186,7 +189,8 @@ measure::ModelPlan selected_model(const Selection& selection) {
 
 void apply_modes(const Selection& selection, std::vector<Case>& cases) {
   const int group_size = selection.group_size.value_or(0);
-  require(group_size % 32 == 0 && group_size != 96, "--group-size is {}; give 32, 64, 128, or 0 for a whole row", group_size);
+  require(group_size % 32 == 0 && group_size != 96, "--group-size is {}; give 32, 64, 128, or 0 for a whole row",
+          group_size);
   for (Case& spec : cases) {
     spec.seed = selection.seed;
     if (spec.task == measure::Task::quantize) continue;

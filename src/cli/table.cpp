@@ -22,8 +22,9 @@ std::optional<double> roofline_share(const ResultRow& row) {
 
 std::string figures(const std::string& time, const std::string& interval, const std::string& tflops,
                     const std::string& gbps, const std::string& roofline, const std::string& speedup,
-const std::string& baseline, const std::string& error) {
-  return text("{:>9} {:<7} {:>7} {:>6} {:>8} {:>7} {:<19} {:>7}", time, interval, tflops, gbps, roofline, speedup, baseline, error);
+                    const std::string& baseline, const std::string& error) {
+  return text("{:>9} {:<7} {:>7} {:>6} {:>8} {:>7} {:<19} {:>7}", time, interval, tflops, gbps, roofline, speedup,
+              baseline, error);
 }
 
 std::string outcome_of(const ResultRow& row) {
@@ -111,7 +112,8 @@ std::vector<std::string> headline(const std::vector<ResultRow>& rows) {
   for (const ResultRow& row : rows) {
     if (!row.chosen || !row.speedup) continue;
     const std::string title = text("{:<15} {}{}", row.suite, row.format, row.mode == "default" ? "" : ", " + row.mode);
-    auto group = std::ranges::find_if(groups, [&](const Group& known) { return known.title == title && known.baseline == row.baseline_name; });
+    auto group = std::ranges::find_if(
+        groups, [&](const Group& known) { return known.title == title && known.baseline == row.baseline_name; });
     if (group == groups.end()) group = groups.insert(group, {title, row.baseline_name, {}, {}});
     group->speedups.push_back(*row.speedup);
     group->roofline_shares.push_back(roofline_share(row).value_or(0));
@@ -120,9 +122,10 @@ std::vector<std::string> headline(const std::vector<ResultRow>& rows) {
   std::vector<std::string> lines = {"", "Speed of the chosen back end over its baseline (geometric means):"};
   for (const Group& group : groups) {
     const auto [worst, best] = std::ranges::minmax(group.speedups);
-    lines.push_back(text("  {:<28} {:5.2f}x {:<19} ({:.2f}x to {:.2f}x in {} case{}), {:.0f}% of the roofline", group.title,
-                         measure::geometric_mean(group.speedups), group.baseline, worst, best, group.speedups.size(),
-                         group.speedups.size() == 1 ? "" : "s", measure::geometric_mean(group.roofline_shares)));
+    lines.push_back(text("  {:<28} {:5.2f}x {:<19} ({:.2f}x to {:.2f}x in {} case{}), {:.0f}% of the roofline",
+                         group.title, measure::geometric_mean(group.speedups), group.baseline, worst, best,
+                         group.speedups.size(), group.speedups.size() == 1 ? "" : "s",
+                         measure::geometric_mean(group.roofline_shares)));
   }
   return lines;
 }

@@ -267,7 +267,8 @@ Exit run_warm(const WarmOptions& options, Console& console) {
   const Device device = selected_device(options.selection);
   const std::string where = device_line(options.selection, device);
   const DeviceScope scope(device);
-  require(!options.files.empty() || options.selection.names_cases(), "name a file of problems, or a model with --model");
+  require(!options.files.empty() || options.selection.names_cases(),
+          "name a file of problems, or a model with --model");
   std::vector<Case> selected = selected_problems(options.selection, device, console);
   apply_modes(options.selection, selected);
   Warming warming{device, console};
@@ -294,8 +295,8 @@ Exit run_warm(const WarmOptions& options, Console& console) {
          "{} kernels could not be kept: the cache '{}' is full, read-only or open to others; set MATMILL_CACHE_DIR",
          unkept, folder);
   }
-  console.line(
-      text("{} kernels for {} problems are shipped or compiled; the cache is {}", kernels.size(), warming.problems, folder));
+  console.line(text("{} kernels for {} problems are shipped or compiled; the cache is {}", kernels.size(),
+                    warming.problems, folder));
   return Exit::fine;
 }
 

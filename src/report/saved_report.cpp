@@ -77,10 +77,14 @@ Method method_of(const Json& fields) {
 }
 
 ModelStep step_of(const Json& fields) {
-  return {
-      fields["format"].string(),    fields["tokens"].integer(),  fields["constant_weights"].flag_or(false),
-      real(fields["time_us"]),      real(fields["baseline_us"]), static_cast<double>(fields["weight_bytes"].integer()),
-      fields["lacks"].string_or(""), fields["baseline_name"].string_or("cuBLASLt, decoding and looping where it must")};
+  return {fields["format"].string(),
+          fields["tokens"].integer(),
+          fields["constant_weights"].flag_or(false),
+          real(fields["time_us"]),
+          real(fields["baseline_us"]),
+          static_cast<double>(fields["weight_bytes"].integer()),
+          fields["lacks"].string_or(""),
+          fields["baseline_name"].string_or("cuBLASLt, decoding and looping where it must")};
 }
 
 ModelFacts model_of(const Json& file) {
@@ -89,7 +93,8 @@ ModelFacts model_of(const Json& file) {
   ModelFacts model{fields["name"].string(), fields["tp"].integer(1), fields["ep"].integer(1), {}, {}};
   for (const Json& part : fields["not_derived"].items()) model.not_derived.push_back(part.string());
   for (const Json& one : file["products"].items()) {
-    model.products.push_back({one["name"].string(), one["count"].integer(), one["n"].integer(), one["k"].integer(), one["groups"].integer()});
+    model.products.push_back({one["name"].string(), one["count"].integer(), one["n"].integer(), one["k"].integer(),
+                              one["groups"].integer()});
   }
   return model;
 }
@@ -101,7 +106,8 @@ void name_old_baselines(std::vector<ResultRow>& rows) {
     if (row.baseline) baseline = &row;
     if (!row.speedup || !row.baseline_name.empty() || baseline == nullptr) continue;
     const char* how = baseline->config.find("per expert") != std::string::npos ? ", once per expert"
-                      : baseline->config.find("decode-") != std::string::npos  ? ", decoded first" : "";
+                      : baseline->config.find("decode-") != std::string::npos  ? ", decoded first"
+                                                                               : "";
     row.baseline_name = "cuBLASLt " + baseline->format + how;
     row.baseline_us = baseline->time_us;
     row.baseline_ci95_us = baseline->ci95_us;

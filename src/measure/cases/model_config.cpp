@@ -88,7 +88,8 @@ class Derivation {
   }
 
   [[nodiscard]] bool has_flag(Words keys, bool usual) const {
-    const auto* key = std::ranges::find_if(keys, [&](std::string_view one) { return !config_[std::string(one)].is_null(); });
+    const auto* key =
+        std::ranges::find_if(keys, [&](std::string_view one) { return !config_[std::string(one)].is_null(); });
     return key == keys.end() ? usual : !is_off(config_[std::string(*key)]);
   }
 
@@ -124,10 +125,12 @@ class Derivation {
     const int64_t value_dim = size_or("v_head_dim", head_dim);
     const int64_t all_kv_heads = size_or("num_key_value_heads", all_heads);
     const int64_t kv_heads = tp_ % all_kv_heads == 0 ? 1 : split(all_kv_heads, tp_, "num_key_value_heads");
-    const bool bias = has_flag({"attention_bias", "use_bias"}, is_among(type_, {"phi", "gpt_neox", "starcoder2", "gpt_oss"}));
+    const bool bias =
+        has_flag({"attention_bias", "use_bias"}, is_among(type_, {"phi", "gpt_neox", "starcoder2", "gpt_oss"}));
     ModelGemm qkv = {"qkv", layers, (heads + kv_heads) * head_dim + kv_heads * value_dim, hidden_};
     qkv.bias = bias || has_flag({"qkv_bias"}, type_.starts_with("qwen2"));
-    if (!is_among(type_, {"phi3", "gpt_neox"})) qkv.parts = {heads * head_dim, kv_heads * head_dim, kv_heads * value_dim};
+    if (!is_among(type_, {"phi3", "gpt_neox"}))
+      qkv.parts = {heads * head_dim, kv_heads * head_dim, kv_heads * value_dim};
     add(qkv);
     add({.name = "o", .count = layers, .n = hidden_, .k = heads * value_dim, .bias = bias});
   }
@@ -164,8 +167,10 @@ class Derivation {
 
   void add_mlp(const std::string& prefix, int64_t count, int64_t width, int32_t experts = 0, int32_t top_k = 0) {
     const bool is_gpt_oss = type_ == "gpt_oss";
-    const bool bias = has_flag({"mlp_bias", "use_bias"}, is_gpt_oss || is_among(type_, {"phi", "gpt_neox", "starcoder2"}));
-    ModelGemm up = {prefix + (gated_ ? "gate_up" : "up"), count, gated_ ? 2 * width : width, hidden_, experts, true, top_k};
+    const bool bias =
+        has_flag({"mlp_bias", "use_bias"}, is_gpt_oss || is_among(type_, {"phi", "gpt_neox", "starcoder2"}));
+    ModelGemm up = {
+        prefix + (gated_ ? "gate_up" : "up"), count, gated_ ? 2 * width : width, hidden_, experts, true, top_k};
     ModelGemm down = {prefix + "down", count, hidden_, width, experts, true, top_k};
     up.bias = down.bias = bias;
     if (gated_ && experts == 0 && type_ != "phi3") up.parts = {width, width};
@@ -210,9 +215,15 @@ class Derivation {
     const Json top_k = config_[has_other_spelling ? "experts_per_token" : "num_experts_per_tok"];
     const int64_t width =
         size(config_["moe_intermediate_size"].is_null() ? "intermediate_size" : "moe_intermediate_size");
-    add({.name = "router", .count = layers, .n = experts, .k = hidden_, .quantized = false, .bias = type_ == "gpt_oss"});
+    add({.name = "router",
+         .count = layers,
+         .n = experts,
+         .k = hidden_,
+         .quantized = false,
+         .bias = type_ == "gpt_oss"});
     add_mlp("experts.", layers, split(width, std::max<int64_t>(tp_ / ep_, 1), "an expert's width"),
-            static_cast<int32_t>(split(experts, ep_, "the number of experts", "--ep")), static_cast<int32_t>(top_k.integer(1, experts)));
+            static_cast<int32_t>(split(experts, ep_, "the number of experts", "--ep")),
+            static_cast<int32_t>(top_k.integer(1, experts)));
     const int64_t gated_width = size_or("shared_expert_intermediate_size", 0, 0);
     const int64_t shared_width = gated_width > 0 ? gated_width : size_or("n_shared_experts", 0, 0) * width;
     if (shared_width > 0) add_mlp("shared.", layers, split(shared_width, tp_, "the shared experts' width"));

@@ -23,7 +23,8 @@ struct Timings {
     if (row.status != report::Status::ok || !(row.time_us > 0)) return;
     const double us = row.time_us.value_or(0);
     best_us = std::min(best_us, us);
-    const bool is_first_algorithm = row.backend == name(Backend::cublaslt) && row.config.find(" #0 ") != std::string::npos;
+    const bool is_first_algorithm =
+        row.backend == name(Backend::cublaslt) && row.config.find(" #0 ") != std::string::npos;
     if (row.baseline || is_first_algorithm) cublaslt_us = us;
     if (row.backend == name(Backend::hopper)) ours[row.config] = us;
   }

@@ -35,7 +35,8 @@ Contender tuned_choice(const Case& spec, Device device, const tuning::Table* tab
   return with_problem(spec, device, [&](const auto& problem) {
     const auto offer_all = [&](Backend backend) { return offer(backend, problem, Breadth::all); };
     const auto untuned = *choose(problem);
-    const auto candidate = (table == nullptr ? untuned : tuning::consult(*table, problem, untuned, offer_all)).candidate;
+    const auto candidate =
+        (table == nullptr ? untuned : tuning::consult(*table, problem, untuned, offer_all)).candidate;
     Contender contender;
     contender.backend = candidate->backend();
     contender.config = candidate->config();

@@ -13,7 +13,9 @@ namespace {
 
 struct Link {
   Link(Case product, Memory& memory, int copies)
-      : spec(std::move(product)), weights(memory, spec, {1, spec.n, spec.k}, copies), workload(spec, memory, copies, &weights) {}
+      : spec(std::move(product)),
+        weights(memory, spec, {1, spec.n, spec.k}, copies),
+        workload(spec, memory, copies, &weights) {}
 
   Case spec;
   Weights weights;
@@ -28,7 +30,8 @@ Contender in_turn(Backend backend, const std::vector<Contender>& steps) {
   whole.chosen = std::ranges::all_of(steps, &Contender::chosen);
   for (const Contender& step : steps) {
     whole.is_default &= step.backend == backend;
-    whole.config += text("{}{}{}", whole.config.empty() ? "" : " | ", step.backend == backend ? "" : text("{}: ", name(step.backend)), step.config);
+    whole.config += text("{}{}{}", whole.config.empty() ? "" : " | ",
+                         step.backend == backend ? "" : text("{}: ", name(step.backend)), step.config);
     whole.workspace_bytes = std::max(whole.workspace_bytes, step.workspace_bytes);
     std::ranges::copy(step.kernels, std::back_inserter(whole.kernels));
   }
@@ -85,7 +88,8 @@ class ChainWorkload final : public Workload {
     Verdict whole;
     for (Link& link : links_) {
       const Verdict verdict = link.workload.verify();
-      if (whole.ok() && !verdict.ok()) whole.fault = text("in {}x{}x{}, {}", link.spec.m, link.spec.n, link.spec.k, verdict.fault);
+      if (whole.ok() && !verdict.ok())
+        whole.fault = text("in {}x{}x{}, {}", link.spec.m, link.spec.n, link.spec.k, verdict.fault);
       whole.relative_error = std::max(whole.relative_error, verdict.relative_error);
       whole.worst_share = std::max(whole.worst_share, verdict.worst_share);
       whole.checksum += verdict.checksum;

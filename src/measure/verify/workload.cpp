@@ -1,9 +1,9 @@
 #include "measure/verify/workload.hpp"
 
+#include "measure/verify/chain_workload.hpp"
 #include "measure/verify/layer_workload.hpp"
 #include "measure/verify/product_workload.hpp"
 #include "measure/verify/quantize_workload.hpp"
-#include "measure/verify/chain_workload.hpp"
 
 namespace matmill::measure {
 
