@@ -22,9 +22,9 @@ using test::with;
 
 const GpuInfo kCard = {.name = "a small card", .compute_capability = 90, .sm_count = 4, .pci_bus_id = ""};
 
-template <Operands kOperands, StripRole kRole>
+template <Operands kOperands, StripRole kRole,
+          StripShape kShape = StripShape{.operands = kOperands, .role = kRole, .strips = 2, .depth = 2}>
 bool emulate_if(const StripLaunch& launch, const StripParams& params) {
-  constexpr StripShape kShape = {.operands = kOperands, .role = kRole, .strips = 2, .depth = 2};
   if (launch.kernel() != strip_kernel(kShape)) return false;
   emulate_grid(
       launch.shape().grid[0], static_cast<int>(launch.shape().threads),
