@@ -98,7 +98,7 @@ TEST_F(FakeDriver, ACaseThatDoesNotFitIsARowAndTheRestGoOn) {
   const Outcome outcome = command(std::string("bench --device cuda --shape 16x65536x8192,16x64x64") + cli::kBriefly);
   EXPECT_EQ(outcome.status, Exit::machine_lacks);
   EXPECT_THAT(outcome.out, ContainsRegex("needs about [0-9.]+ GiB"));
-  EXPECT_THAT(outcome.out, HasSubstr("2 verified and timed, 1 unsupported, 0 wrong"));
+  EXPECT_THAT(outcome.out, HasSubstr("3 verified and timed, 1 unsupported, 0 wrong"));
 }
 
 TEST_F(FakeDriver, AFullCardIsOneLineAndStatusThree) {
@@ -135,7 +135,7 @@ TEST_F(FakeDriver, TheOtherBackEndsGoOnIfCublasLtDoesNotStart) {
     std::cerr << outcome.out;
     return static_cast<int>(outcome.status);
   };
-  expect_in_new_process(run, 0, "did not start.*1 verified and timed, 1 unsupported");
+  expect_in_new_process(run, 0, "did not start.*2 verified and timed, 1 unsupported");
 }
 
 TEST_F(FakeDriver, AKernelThatFailedToLoadIsTriedAgain) {

@@ -102,7 +102,7 @@ Offer offer_quantizing_dense(const Problem& problem, const GpuInfo& gpu, Breadth
   if (!can_quantize_x(problem)) return {};
   const Sizes sizes = sizes_of(problem, gpu);
   const std::vector<StreamConfig> configs = stream_configs(problem, sizes, breadth);
-  if (configs.empty() || !configs.front().shape.quantizes_in_time(static_cast<int>(sizes.m))) return {};
+  if (configs.empty() || !quantizes_in_time(configs.front(), sizes)) return {};
   Offer offered;
   for (const StreamConfig& config : configs) offered.candidates.push_back(stream_product(problem, sizes, config));
   return offered;

@@ -191,6 +191,12 @@ bool prefetches_deeply(const Sizes& sizes) {
          sizes.n * sizes.k * bits_of(sizes.operands.w) / 8 <= kMostBytes / sizes.batches;
 }
 
+bool quantizes_in_time(const StreamConfig& config, const Sizes& sizes) {
+  const StreamShape& shape = config.shape;
+  // A warp waits for L2 once for every eight groups, and meanwhile some 32 KiB of weights arrive.
+  return sizes.m <= 2 * shape.quantizing_warps() * shape.row_groups || total_stages(shape, sizes) <= 2 * config.split;
+}
+
 std::string StreamConfig::name() const {
   const std::string extra = extra_token_tiles > 0 ? text(" extra_tiles={}", extra_token_tiles) : "";
   return text("stream {}x{} k_groups={} depth={} split={} stages={} prefetch={} ahead={} kb={} occ={}{}{}",

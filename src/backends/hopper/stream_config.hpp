@@ -31,6 +31,9 @@ struct StreamConfig {
 /// Whether the weight is so small that much of it can be in L2 by the time the previous kernel ends.
 bool prefetches_deeply(const Sizes& sizes);
 
+/// Whether the quantizing warps keep pace with the weights, or have too few stages to fall far behind.
+bool quantizes_in_time(const StreamConfig& config, const Sizes& sizes);
+
 KernelSpec stream_kernel(const kernels::StreamShape& shape);
 
 LaunchShape stream_launch(const StreamConfig& config, const Sizes& sizes);

@@ -39,7 +39,7 @@ bool leads(const Problem& problem, const GpuInfo& gpu) {
 
 bool leads(const MoeProblem& problem, const GpuInfo& gpu) {
   // Hopper's layer takes some 10 microseconds more to start and to end, but then streams a tenth faster.
-  constexpr double kMostBytes = 320e6;
+  constexpr double kMostBytes = 240e6;
   if (gpu.compute_capability != 90) return true;
   const auto pairs = static_cast<double>(problem.x.rows * problem.top_k);
   const auto held = static_cast<double>(problem.w_down.batches);

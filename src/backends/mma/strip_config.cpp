@@ -17,7 +17,7 @@ using kernels::StripShape;
 StripShape usual_shape(const kernels::Operands& operands, StripRole role) {
   if (role == StripRole::dense) return {operands, role, 2, operands.packed() ? 2 : 1, 16};
   if (!operands.packed()) return {operands, role, 1, 1, 32};
-  if (role == StripRole::by_expert) return {operands, role, 2, 1, 24};
+  if (role == StripRole::by_expert) return {operands, role, 2, 1, bits_of(operands.w) == 4 ? 24 : 16};
   const bool has_few_scales =
       operands.encoding == Encoding::mxfp4 || (operands.group_size >= 128 && !operands.asymmetric);
   return {operands, role, 1, 2, has_few_scales ? 32 : 24};

@@ -23,8 +23,6 @@ class GroupedSchedule {
   }
 
  private:
-  static constexpr bool kReports = kShape.sums || kShape.reports_progress();
-
   const GroupedParams& p_;
   PlanHeader header_;
   Ring items_ = Tile::item_ring();
@@ -39,12 +37,18 @@ class GroupedSchedule {
       const WorkItem item = p_.order.item(p_.plan, header_, number);
       if (item.tiles > 0 && item.rows <= 0) continue;
       queue(item);
+      if constexpr (kShape.reports_progress()) report_all_but(item.tiles > 0 ? 1 : 0);
       if (item.tiles == 0) break;
       wait_until_wanted();
     }
-    if constexpr (kShape.reports_progress()) {
-      report_until([this] { return unreported_count_ == 0; });
-      if (lane_index() == 0) atomic_add(p_.plan.progress, 1);
+    if (kShape.reports_progress() && lane_index() == 0) atomic_add(p_.plan.progress, 1);
+  }
+
+  /// Polling would take issue slots from warps that decode, and a first product's tiles are long.
+  MATMILL_DEVICE void report_all_but(int latest) {
+    while (unreported_count_ > latest) {
+      unreported_.wait_until_released();
+      report_finished();
     }
   }
 
@@ -73,7 +77,7 @@ class GroupedSchedule {
       if (kShape.gathers && item.tiles > 0) x_rows[i] = p_.token_rows.gather[x_rows[i]];
     }
     if constexpr (kShape.may_await_progress()) await_tokens(item);
-    if constexpr (kReports) report_until([this] { return unreported_count_ < kQueueSlots; });
+    if constexpr (kShape.sums) report_until([this] { return unreported_count_ < kQueueSlots; });
     const Barrier full = items_.acquire();
     QueuedItem& entry = Tile::queued(items_.slot());
     if (lane_index() == 0) entry.item = item;
@@ -81,11 +85,11 @@ class GroupedSchedule {
     for (int i = 0; i < kMaxChunkRows / kWarpSize; ++i) entry.x_rows[i * kWarpSize + lane_index()] = x_rows[i];
     full.arrive();
     items_.advance();
-    if (kReports && item.tiles > 0) ++unreported_count_;
+    if (item.tiles > 0) ++unreported_count_;
   }
 
   MATMILL_DEVICE void wait_until_wanted() {
-    if constexpr (kReports) {
+    if constexpr (kShape.sums) {
       report_until([this] { return uniform(Tile::item_wanted().has_passed(wanted_parity_)) != 0; });
     } else {
       Tile::item_wanted().wait(wanted_parity_);

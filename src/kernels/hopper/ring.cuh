@@ -36,6 +36,7 @@ class Ring {
 
   /// For a producer that follows its own slots: whether the consumers are done with this one.
   [[nodiscard]] MATMILL_DEVICE bool is_released() const { return empty(slot_).has_passed(phase_); }
+  MATMILL_DEVICE void wait_until_released() const { empty(slot_).wait(phase_); }
 
   /// For a whole warp that has finished reading the slot. No fence orders its ordinary reads before the copy engine's
   /// next write, so all that it read of such a copy must have gone into a wgmma that it has committed, or into its

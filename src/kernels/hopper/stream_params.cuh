@@ -39,10 +39,6 @@ struct StreamShape {
   [[nodiscard]] MATMILL_HD constexpr int quantizing_warps() const {
     return !quantizes ? 0 : tokens * depth > 16 && consumer_warps() == 4 ? 8 : 4;
   }
-  /// Whether those keep pace with the weights. Each waits for L2 once in a turn, while some 32 KiB of them arrive.
-  [[nodiscard]] MATMILL_HD constexpr bool quantizes_in_time(int count) const {
-    return count <= 2 * quantizing_warps() * row_groups;
-  }
   [[nodiscard]] MATMILL_HD constexpr int threads() const {
     return 32 * (consumer_warps() + fetching_warps() + quantizing_warps());
   }
