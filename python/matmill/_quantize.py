@@ -106,6 +106,17 @@ class DelayedScaling(torch.nn.Module):
         return self.scale, self.amax_history, self.margin, self.most_recent
 
 
+def _keep_scales_on_their_ranks(parent: torch.nn.Module, name: str, model: torch.nn.Module) -> None:
+    """DDP would replace them by the first rank's at every step, and reads no mark on a buffer or an inner module."""
+    if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and name == "module":
+        for path, scaling in model.named_modules():
+            if isinstance(scaling, DelayedScaling):
+                parent.parameters_to_ignore.update(key for key, _ in scaling.named_buffers(path))
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_keep_scales_on_their_ranks)
+
+
 def quantize(
     t: Tensor,
     format: str,

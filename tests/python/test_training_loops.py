@@ -116,7 +116,7 @@ def compare_two_ranks_with_one(rank, meeting):
     distributed.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=60), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
     for fp8 in RECIPES:
-        alone, replicated, sharded = mlp(fp8), nn.parallel.DistributedDataParallel(mlp(fp8)), mlp(fp8)
+        alone, replicated, sharded = mlp(fp8), nn.parallel.DistributedDataParallel(nn.Sequential(mlp(fp8))), mlp(fp8)
         for module in (sharded[0], sharded[2], sharded):
             fully_shard(module, mesh=mesh)
         for x in torch.randn(2, 256, 128) * torch.tensor([1, 10]).repeat_interleave(128)[:, None]:  # unlike ranks

@@ -5,10 +5,8 @@ from fnmatch import fnmatchcase
 from typing import TypeVar, cast
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from matmill._arguments import FLOATS, check_choice
-from matmill._quantize import DelayedScaling
 from matmill._tensor import QuantizedTensor
 from matmill.nn._fp8_product import RECIPES
 from matmill.nn.linear import Linear
@@ -46,17 +44,7 @@ def convert(
     for layer in chosen.values():
         layer.__class__ = Linear
         cast(Linear, layer)._use(fp8, amax_history, saves_scaling=False)
-    _keep_scales_on_their_ranks(model)
     return model
-
-
-def _keep_scales_on_their_ranks(model: torch.nn.Module) -> None:
-    """DDP would replace each rank's state by the first one's at every step."""
-    scalings = [(path, module) for path, module in model.named_modules() if isinstance(module, DelayedScaling)]
-    names = [name for path, scaling in scalings for name, _ in scaling.named_buffers(path)]
-    if names:
-        ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*ignored, *names])
 
 
 def _skipped(model: torch.nn.Module, patterns: Sequence[str]) -> set[torch.nn.Module]:
