@@ -48,15 +48,15 @@ const Heuristics& shipped_heuristics() {
   };
   static constexpr std::array kCrossovers = {
       Crossover{
-          128,
+          64,
           64,
           RivalModel{
-              .launch = 3470,
+              .launch = 2410,
               .memory_share = 0.927,
-              .products_per_sm = 3880,
-              .block = 102,
-              .split = 24100,
-              .ragged = 0.0075,
+              .products_per_sm = 3540,
+              .block = 108,
+              .split = 24800,
+              .ragged = 0.439,
               .decode_share = 0.5,
           },
       },
