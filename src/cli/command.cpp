@@ -81,7 +81,7 @@ void add_quantize_flags(CLI::App& app, QuantizeModelOptions& options) {
   app.add_option("--format", options.format, "fp8-tensor, fp8-row, fp8-block, mxfp8, int4, mxfp4 or nvfp4")
       ->type_name("NAME")
       ->required();
-  app.add_option("--scale-rule", options.scale_rule, "Of nvfp4, by default mse (Four Over Six); static_6 is plain")
+  app.add_option("--scale-rule", options.scale_rule, "Of nvfp4, by default search; mse is Four Over Six")
       ->type_name("NAME");
   add_number(app, "--group-size", options.group_size, 0, 128,
              "Of int4: 32, 64, 128, or 0 for a row; by default the largest that fits");

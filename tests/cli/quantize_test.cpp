@@ -54,7 +54,8 @@ TEST_F(QuantizeCommand, EveryFormatReadsBackWithTheErrorThatWasShown) {
                                                     {"fp8-block", 0.03},
                                                     {"int4", 0.12},
                                                     {"mxfp4", 0.12},
-                                                    {"nvfp4", 0.09},
+                                                    {"nvfp4", 0.084},  // which Four Over Six exceeds
+                                                    {"nvfp4 --scale-rule mse", 0.09},
                                                     {"int4 --asymmetric --group-size 32", 0.09},
                                                     {"int4 --group-size 0", 0.14},
                                                     {"nvfp4 --scale-rule static_6", 0.1}};

@@ -37,7 +37,8 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
     ],
 )
 def test_logits_match_the_decoded_weights_twin(kind, format, device):
-    model = matmill.convert(tiny(kind, device), format)
+    # With searched scales, an early token of qwen3_moe has a tie between experts, and all later tokens attend to it.
+    model = matmill.convert(tiny(kind, device), format, scale_rule="mse" if format == "nvfp4" else None)
     for name, reason in model.matmill_conversion.kept.items():
         assert "Linear" not in type(model.get_submodule(name)).__name__ or re.search("router|float32|directly", reason)
     assert set(model.matmill_conversion.converted.values()) == {format, "bf16"}
@@ -307,3 +308,11 @@ def test_a_cuda_graph_follows_new_inputs(kind):
     x.normal_()
     graph.replay()
     assert relative_error(y, layer(x, position_embeddings=rotation)) < 0.01
+
+
+def test_nvfp4_searches_unless_a_rule_is_named():
+    layer = torch.nn.Linear(256, 64, bias=False, dtype=torch.bfloat16)
+    for given, used in ((None, "search"), ("mse", "mse")):
+        model = matmill.convert(torch.nn.Sequential(copy.deepcopy(layer)), "nvfp4", scale_rule=given)
+        expected = matmill.quantize(layer.weight.detach(), "nvfp4", scale_rule=used)
+        assert torch.equal(model[0].weight.dequantize(), expected.dequantize())

@@ -78,6 +78,18 @@ def test_a_checkpoint_is_served(family, layout, said, engine, log, tmp_path):
     assert [line for line in log if said in line] == log != []
 
 
+@pytest.mark.usefixtures("without_stock_kernels")
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_a_calibrated_model_that_was_saved_is_served(format, engine, tmp_path):
+    plain, _ = checkpoint(tmp_path, "llama", "plain")
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain)
+    matmill.convert(model, format, calibration=[torch.tensor([PROMPT])])
+    model.save_pretrained(tmp_path / "saved")
+    with torch.no_grad():
+        reference = model(torch.tensor([PROMPT])).logits[0, -1].float().log_softmax(-1)
+    assert distance(engine(tmp_path / "saved"), reference) < IN_16_BITS
+
+
 @pytest.mark.parametrize("format", ["int4", "fp8-row"])
 def test_a_plain_checkpoint_is_quantized_as_it_loads(format, engine, log, tmp_path):
     folder, _ = checkpoint(tmp_path, "qwen2_moe", "plain")

@@ -56,7 +56,7 @@ def convert(
         quantize_head: The output head takes `format` too.
         batch_invariant: As for linear().
         fuse: Run q, k and v as one product, and gate, up and SwiGLU as another, where that is seen to be the same.
-        scale_rule, group_size, asymmetric: As for quantize().
+        scale_rule, group_size, asymmetric: As for quantize(), but nvfp4's rule is "search" by default.
         calibration: Batches of the model's inputs: tensors, or mappings of its keywords. 4-bit scales are then searched
             for the least error in the columns that matter most.
     """

@@ -59,6 +59,8 @@ class Encoder:
         if self.format in PLAIN:
             return w.to(PLAIN[self.format])
         options: dict[str, Any] = asdict(self)
+        if self.format == "nvfp4" and self.scale_rule is None:
+            options["scale_rule"] = "search"
         if importance is not None:
             options |= {"scale_rule": "search", "importance": importance.to(w.device)}
         return quantize(w.contiguous(), amax=amax, **options)

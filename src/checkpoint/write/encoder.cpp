@@ -109,7 +109,8 @@ Encoded encode(Device device, const Recipe& recipe, const Tensor& source, float 
   Storage storage = recipe.storage;
   storage.type = source.values.type == DType::f16 ? DType::f16 : DType::bf16;
   QuantizeOptions options;
-  options.scale_rule = recipe.rule;
+  const bool searches = recipe.rule == ScaleRule::automatic && storage.encoding == Encoding::nvfp4;
+  options.scale_rule = searches ? ScaleRule::search : recipe.rule;
   Encoded encoded = {allocate(storage, {source.rows, source.cols})};
   Tensor& target = encoded.weight.tensor;
   if (has_tensor_scale(storage.encoding)) {
