@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/input_scaling.cuh"
 #include "kernels/operands.cuh"
+#include "kernels/quantize/input_scaling.cuh"
 #include "matmill/problem.hpp"
 
 namespace matmill {

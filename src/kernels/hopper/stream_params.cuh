@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/hopper/params.cuh"
-#include "kernels/input_scaling.cuh"
+#include "kernels/quantize/input_scaling.cuh"
 
 namespace matmill::kernels {
 

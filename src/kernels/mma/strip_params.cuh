@@ -1,8 +1,8 @@
 // The strip kernel's configuration, shared-memory layout and parameters. The host includes this too.
 #pragma once
 
-#include "kernels/input_scaling.cuh"
 #include "kernels/operands.cuh"
+#include "kernels/quantize/input_scaling.cuh"
 
 namespace matmill::kernels {
 
