@@ -69,11 +69,12 @@ StripConfig default_by_tile(const StripSizes& sizes) {
   if (sizes.operands.packed() && 8 * tiles <= int64_t{shape.warps_per_sm} * sizes.sm_count)
     return arranged(shape, sizes, 8, 8);
   const bool fills_card = 4 * tiles > int64_t{shape.warps_per_sm} * sizes.sm_count;
-  const int parts = !fills_card                                                            ? 4
-                    : sizes.steps() < 16                                                   ? 1
-                    : sizes.operands.packed() && (sizes.steps() <= 16 || sizes.tokens > 4) ? 2
-                                                                                           : 4;
-  return arranged(shape, sizes, (!fills_card || sizes.tokens > 4) && sizes.steps() > 16 ? 8 : 4, parts);
+  const bool has_long_k = sizes.steps() > 16;
+  if (!fills_card) return arranged(shape, sizes, has_long_k ? 8 : 4, 4);
+  if (sizes.steps() < 16) return arranged(shape, sizes, 4, 1);
+  const bool shares_tokens = has_long_k && sizes.tokens > 4;  // more teams then stage them once
+  const int parts = sizes.operands.packed() && (!has_long_k || shares_tokens) ? 2 : 4;
+  return arranged(shape, sizes, shares_tokens ? 8 : 4, parts);
 }
 
 }  // namespace
@@ -94,7 +95,7 @@ std::array<unsigned, 3> strip_grid(const StripConfig& config, const StripSizes& 
   const int tiles = sizes.role == StripRole::by_token ? 1 : config.teams;
   const auto along_n =
       static_cast<unsigned>(ceil_div(sizes.width, tiles * config.shape.tile_rows() / (sizes.gated ? 2 : 1)));
-  if (sizes.role == StripRole::by_expert) return {along_n, static_cast<unsigned>(sizes.tokens * sizes.top_k), 1};
+  if (sizes.role == StripRole::by_expert) return {along_n, static_cast<unsigned>(sizes.pairs()), 1};
   return {static_cast<unsigned>(ceil_div(sizes.tokens, config.capacity)), along_n, 1};
 }
 
