@@ -48,6 +48,7 @@ FAMILIES = {
     "bart": (PAIRS, BART | {"vocab_size": 96}),
     "t5": (PAIRS, {"d_model": 128, "d_ff": 128, "d_kv": 32, "num_heads": 4, "num_layers": 1, "vocab_size": 96}),
     "gpt2": (CAUSAL, {"n_embd": 128, "n_layer": 1, "n_head": 4, "vocab_size": 96}),
+    "ctrl": (CAUSAL, {"n_embd": 128, "dff": 128, "n_layer": 1, "n_head": 4, "vocab_size": 96}),
     "llama4_text": (CAUSAL, TEXT | EXPERTS | {"intermediate_size_mlp": 128}),
 }
 FORMATS = ["fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "int4", "int4 --asymmetric --group-size 32"]
@@ -128,7 +129,8 @@ def test_models_of_other_types_load_in_transformers(family, dtype, flags, tmp_pa
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("llama", "mixtral")])
 def test_every_family_loads_in_transformers_or_is_refused(family, flags, tmp_path):
     kind = save(tmp_path, family)
-    reason = {"gpt2": "Conv1D", "llama4_text": "stacked experts", "t5": "only in FP8" * (flags == "int4")}.get(family)
+    reasons = {"gpt2": "Conv1D", "ctrl": "positions in float32", "llama4_text": "stacked experts"}
+    reason = (reasons | {"t5": "only in FP8" * (flags == "int4")}).get(family)
     if reason:
         done = run(tmp_path, flags)
         assert done.returncode == 2

@@ -154,6 +154,7 @@ Architecture::Architecture(const Json& config) {
   };
   refuse({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
          "its layers are Conv1D, not linear layers");
+  refuse({"ctrl"}, "it keeps the positions in float32, and 16-bit layers then fail");
   refuse({"ibert"}, "its layers are no linear layers");
   refuse({"llama4", "llama4_text"}, "it would expect the stacked experts one by one");
   refuse({"axk2", "cohere_asr", "cosmos3_edge", "cosmos3_omni", "deepseek_v4", "ernie4_5_vl_moe", "gte", "hrm_text",
