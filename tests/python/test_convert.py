@@ -37,8 +37,7 @@ WEIGHT_ERRORS = {"bf16": 1e-9, "fp8-tensor": 0.03, "fp8-row": 0.03, "fp8-block":
     ],
 )
 def test_logits_match_the_decoded_weights_twin(kind, format, device):
-    # With searched scales, an early token of qwen3_moe has a tie between experts, and all later tokens attend to it.
-    model = matmill.convert(tiny(kind, device), format, scale_rule="mse" if format == "nvfp4" else None)
+    model = matmill.convert(tiny(kind, device), format)
     for name, reason in model.matmill_conversion.kept.items():
         assert "Linear" not in type(model.get_submodule(name)).__name__ or re.search("router|float32|directly", reason)
     assert set(model.matmill_conversion.converted.values()) == {format, "bf16"}

@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -144,9 +145,19 @@ def inputs(model):
     return {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
 
 
+def _fixed_choices(scores, k, dim=-1, sorted=True):
+    """Stands in for a router's top-k. A token's place picks its experts, and its scores still weigh them."""
+    assert dim % scores.ndim == scores.ndim - 1
+    places = torch.arange(scores[..., 0].numel(), device=scores.device).view(*scores.shape[:-1], 1)
+    choices = (places * (places + 1) // 2 + torch.arange(k, device=scores.device)) % scores.shape[-1]
+    return scores.gather(-1, choices), choices
+
+
 @torch.no_grad()
 def logits(model):
-    return model(**inputs(model), use_cache=False).logits
+    """With fixed routing. Rounding alone decides a near tie between experts, and all later tokens attend to that."""
+    with patch("torch.topk", _fixed_choices), patch("torch.Tensor.topk", _fixed_choices):
+        return model(**inputs(model), use_cache=False).logits
 
 
 def count_calls(work, name):
@@ -163,7 +174,8 @@ def twin_of(kind, model):
 
 
 def assert_logits_match(got, expected, limit=0.025):
-    """Rounding can send a token to another expert, so a few may differ more."""
+    """The limit holds for three tokens in four, and twice the limit for all."""
     errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert got.isfinite().all()
     assert errors.flatten().quantile(0.75) < limit
+    assert errors.max() < 2 * limit
