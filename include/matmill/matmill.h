@@ -188,7 +188,8 @@ typedef struct matmill_problem {
   matmill_encoding quantize_x; /* the encoding that the call gives a plain x */
   const float* x_amax;         /* its static scale, or null */
   int32_t zero_unowned_rows;
-  int32_t reserved[23];
+  int32_t groups_divide_k;
+  int32_t reserved[22];
 } matmill_problem;
 
 typedef struct matmill_moe_problem {

@@ -73,6 +73,11 @@ struct Groups {
   Grouping grouping = Grouping::none;
   const std::int32_t* index = nullptr;
   bool zero_unowned_rows = false;  ///< of `out`, for new memory; otherwise rows of no expert are left as they are
+  /// The ranges (offsets, starts or ends) divide k and not the rows, as in the gradient of experts' weights:
+  /// out[e, m, n] = sum over expert e's range of x[m, k] * w[n, k]. x and w have one batch and out has one for each
+  /// expert; an empty range gives zeros, and nothing outside a range enters. Both operands are plain, or both are
+  /// fp8_group, and then each bound is rounded up to a multiple of 128. out is plain; there is no bias or activation.
+  bool divides_k = false;
 };
 
 /// What happens to sum + bias, in float32, before the one rounding to out's type.

@@ -149,7 +149,8 @@ Problem from_c(const matmill_problem& problem) {
           .w = from_c(problem.w),
           .out = from_c(problem.out),
           .bias = from_c(problem.bias),
-          .groups = {static_cast<Grouping>(problem.grouping), problem.group_index, problem.zero_unowned_rows != 0},
+          .groups = {static_cast<Grouping>(problem.grouping), problem.group_index, problem.zero_unowned_rows != 0,
+                     problem.groups_divide_k != 0},
           .options = from_c(problem.options),
           .epilogue = {static_cast<Activation>(problem.activation), problem.accumulate != 0, from_c(problem.swiglu)},
           .quantize_x = {static_cast<Encoding>(problem.quantize_x), problem.x_amax}};

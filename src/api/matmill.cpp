@@ -27,14 +27,24 @@ Explanation explain_choice(const P& problem) {
   return {choice->candidate->backend(), choice->candidate->config(), choice->reason};
 }
 
+void drop_token(MoeProblem& problem) { problem.out.rows = --problem.x.rows; }
+
+void drop_token(Problem& problem) {
+  if (problem.groups.divides_k) {
+    problem.w.cols = --problem.x.cols;
+  } else {
+    problem.out.rows = --problem.x.rows;
+  }
+}
+
 template <class P>
 void warm_fewer_rows(P problem) {
   std::set<KernelSpec> specs;
   do {
     const std::vector<KernelSpec> kernels = pick(problem)->candidate->kernels();
     specs.insert(kernels.begin(), kernels.end());
-    problem.out.rows = --problem.x.rows;
-  } while (problem.x.rows > 0 && !problem.device.is_cpu());
+    drop_token(problem);
+  } while (token_count(problem) > 0 && !problem.device.is_cpu());
   precompile(problem.device, std::vector(specs.begin(), specs.end()));
 }
 
@@ -45,9 +55,10 @@ std::size_t workspace_bytes(const MoeProblem& problem) { return caller_workspace
 
 void matmul(const Problem& problem, const Context& context) {
   run(*pick(problem, Purpose::call)->candidate, problem, context);
-  if (!problem.groups.zero_unowned_rows || !is_grouped(problem) || is_empty(problem.out)) return;
+  const GroupIndex owners = group_index(problem);
+  if (!problem.groups.zero_unowned_rows || owners.kind == IndexKind::none || is_empty(problem.out)) return;
   const DeviceScope scope(problem.device);
-  quantizing::clear_unowned_rows(problem.device, problem.out, group_index(problem), context.stream);
+  quantizing::clear_unowned_rows(problem.device, problem.out, owners, context.stream);
 }
 
 void moe(const MoeProblem& problem, const Context& context) {

@@ -197,7 +197,7 @@ void apply_modes(const Selection& selection, std::vector<Case>& cases) {
     if (spec.task == measure::Task::product && !selection.epilogue.empty()) apply_epilogue(selection.epilogue, spec);
     spec.group_size = selection.group_size.value_or(spec.group_size);
     spec.asymmetric |= selection.asymmetric;
-    spec.quantizes_x |= selection.quantize_x;
+    spec.quantizes_x |= selection.quantize_x && spec.task != measure::Task::weight_gradient;
     if (selection.max_sms != 0) spec.options.max_sms = selection.max_sms;
     spec.options.batch_invariant |= selection.batch_invariant;
     spec.options.fast_accumulation |= selection.fast_accumulation && multiplies_in_fp8(spec.format);

@@ -59,8 +59,11 @@ std::vector<Case> selected_problems(const Selection& selection, Device device, C
   for (const std::string& part : model.model.not_derived) console.error("warning: not derived: " + part);
   std::vector<Case> problems;
   for (const Case& spec : selected_cases(selection, device)) {
-    if (spec.task == measure::Task::chain) std::ranges::move(links_of(spec), std::back_inserter(problems));
-    if (spec.task == measure::Task::product || spec.task == measure::Task::layer) problems.push_back(spec);
+    if (spec.task == measure::Task::chain) {
+      std::ranges::move(links_of(spec), std::back_inserter(problems));
+    } else if (spec.task != measure::Task::quantize) {
+      problems.push_back(spec);
+    }
   }
   std::ranges::move(model.cases_to_tune(), std::back_inserter(problems));
   return problems;

@@ -147,10 +147,30 @@ void validate_groups(const Problem& problem) {
   validate_index(problem.groups.index, "the group index");
 }
 
+void validate_k_groups(const Problem& problem) {
+  const auto& [device, x, w, out, bias, groups, options, epilogue, quantize_x] = problem;
+  require(is_between(groups.grouping, Grouping::offsets, Grouping::ends),
+          "the grouping is {}; groups that divide k are offsets, starts or ends", name(groups.grouping));
+  require(x.batches == 1 && w.batches == 1,
+          "x has {} batches and w has {}; where groups divide k both have one, and out has one for each expert",
+          x.batches, w.batches);
+  require(x.cols <= kMaxIndex && out.batches < kMaxIndex,
+          "k is {} and out has {} experts; where groups divide k both must be below 2^31 - 1, so split the call",
+          x.cols, out.batches);
+  require(x.encoding == w.encoding && (x.encoding == Encoding::plain || x.encoding == Encoding::fp8_group) &&
+              !quantizes_x(problem),
+          "x is {} and w is {}; where groups divide k both must come plain, or both in fp8-group", name(kind_of(x)),
+          name(kind_of(w)));
+  require(bias.data == nullptr && epilogue.activation == Activation::none && out.encoding == Encoding::plain,
+          "the groups divide k; such a product takes no bias or activation, and its out is f32, f16 or bf16");
+  validate_index(groups.index, "the group index");
+}
+
 int64_t index_length(const Problem& problem) {
   if (!is_grouped(problem)) return 0;
   if (problem.groups.grouping == Grouping::aligned) return problem.x.rows;
-  return problem.w.batches + (problem.groups.grouping == Grouping::offsets ? 1 : 0);
+  const int64_t experts = problem.groups.divides_k ? problem.out.batches : problem.w.batches;
+  return experts + (problem.groups.grouping == Grouping::offsets ? 1 : 0);
 }
 
 Extents bias_extents(const Tensor& experts) { return {experts.batches, 1, experts.rows}; }
@@ -237,7 +257,9 @@ void validate(const Problem& problem) {
   require(problem.out.rows == x.rows && problem.out.cols == cols, "out is [{}, {}]; it must be {}, here [{}, {}]",
           problem.out.rows, problem.out.cols,
           kernels::is_gated(activation) ? text("[m, n / 2] with {}", name(activation)) : "[m, n]", x.rows, cols);
-  if (is_grouped(problem)) {
+  if (problem.groups.divides_k) {
+    validate_k_groups(problem);
+  } else if (is_grouped(problem)) {
     validate_groups(problem);
   } else {
     validate_batches(problem);

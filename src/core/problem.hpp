@@ -36,10 +36,25 @@ inline bool is_aligned(const void* pointer, std::uintptr_t bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }
 
+/// Which experts own the rows of x and out.
 inline GroupIndex group_index(const Problem& problem) {
+  if (problem.groups.divides_k) return {};
   return {static_cast<IndexKind>(problem.groups.grouping), problem.groups.index,
           static_cast<int32_t>(problem.w.batches), static_cast<int32_t>(problem.x.rows)};
 }
+
+/// For groups that divide k.
+inline KRanges k_ranges(const Problem& problem) {
+  return {{static_cast<IndexKind>(problem.groups.grouping), problem.groups.index,
+           static_cast<int32_t>(problem.out.batches), static_cast<int32_t>(problem.x.cols)},
+          problem.x.encoding == Encoding::plain ? 1 : traits(problem.x.encoding).block.cols};
+}
+
+/// The size that differs from call to call of one layer: the rows of x or, where groups divide k, its columns.
+inline int64_t token_count(const Problem& problem) {
+  return problem.groups.divides_k ? problem.x.cols : problem.x.rows;
+}
+inline int64_t token_count(const MoeProblem& problem) { return problem.x.rows; }
 
 /// Whether the first product's input differs between a token's experts.
 inline bool varies_x_by_expert(const MoeProblem& problem) {

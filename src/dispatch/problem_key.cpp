@@ -74,7 +74,7 @@ ProblemKey::ProblemKey(const Problem& problem) {
   add(out);
   add(activation, swiglu);
   add_words(groups.grouping, x_encoding);
-  add_bytes(alignment_bits(groups.index), presence_and_alignment(x_amax), accumulate);
+  add_bytes(alignment_bits(groups.index), presence_and_alignment(x_amax), accumulate, groups.divides_k);
   add_optional(bias);
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/elements.cuh"
-#include "kernels/groups.cuh"
+#include "kernels/k_range.cuh"
 #include "kernels/simt.cuh"
 
 namespace matmill::kernels {
@@ -35,7 +35,7 @@ struct GenericMatmul {
     for (int64_t index = block_index(); find_tile(p, index, cursor, tile); index += block_count()) multiply(p, tile);
   }
 
- private:
+ protected:
   static constexpr int kDepth = 32;
   static constexpr int kRun = 8;  ///< values along k that one thread decodes; they share a scale in every format
   static constexpr int kRunsPerRow = kDepth / kRun;
@@ -200,6 +200,26 @@ struct GenericMatmul {
         const float value = exact_fma(exact_mul(sums[r][c], row_scales[r]), scale, bias);
         if (row + r < tile.row_end) store_float(p.out.values, tile.batch, row + r, col + c, value);
       }
+    }
+  }
+};
+
+/// For groups that divide k: each batch of out is the product of that expert's columns.
+struct GenericOverRanges : GenericMatmul {
+  struct Params {
+    GenericMatmul::Params whole;  ///< without groups
+    KRanges ranges;
+  };
+
+  static constexpr int kMinBlocks = 1;
+
+  static MATMILL_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    Cursor cursor;
+    Tile tile;
+    for (int64_t index = block_index(); find_tile(p.whole, index, cursor, tile); index += block_count()) {
+      const Segment range = p.ranges.range(static_cast<int32_t>(tile.batch));
+      multiply({columns_in(p.whole.x, range), columns_in(p.whole.w, range), p.whole.out, {}, {}}, tile);
     }
   }
 };

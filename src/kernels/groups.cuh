@@ -82,4 +82,21 @@ struct GroupIndex {
   }
 };
 
+/// The same for groups that divide k. A Segment's rows are then columns of x and w.
+struct KRanges {
+  GroupIndex groups;  ///< its `rows` is k
+  int32_t multiple;   ///< each bound is rounded up to it: 1, or the columns that share a scale
+
+  [[nodiscard]] MATMILL_HD Segment range(int32_t expert) const {
+    const Segment exact = groups.segment(expert);
+    const int32_t first = rounded(exact.first_row);
+    return {expert, first, rounded(exact.first_row + exact.rows) - first};
+  }
+
+ private:
+  [[nodiscard]] MATMILL_HD int32_t rounded(int64_t bound) const {
+    return static_cast<int32_t>(lesser<int64_t>(round_up(bound, multiple), groups.rows));
+  }
+};
+
 }  // namespace matmill

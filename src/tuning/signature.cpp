@@ -63,10 +63,11 @@ std::string activation_words(Activation activation, const SwigluParameters& swig
 
 std::string bias_words(const View& bias) { return bias.data == nullptr ? "" : text(" bias={}", name(bias.type)); }
 
+/// n and k are those of `weight`: w, or the output of a weight gradient.
 template <class P>
-std::string common_words(const P& problem, const Tensor& w) {
-  std::string words = text("{} n={} k={}{}{}{}", name(format_of(problem)), w.rows, w.cols, tensor_words("x", problem.x),
-                           tensor_words("w", w), tensor_words("out", problem.out));
+std::string common_words(const P& problem, const Tensor& w, const Tensor& weight) {
+  std::string words = text("{} n={} k={}{}{}{}", name(format_of(problem)), weight.rows, weight.cols,
+                           tensor_words("x", problem.x), tensor_words("w", w), tensor_words("out", problem.out));
   // The format tells of allow_tf32.
   const auto& [backend, allow_tf32, fast_accumulation, constant_weights, batch_invariant, max_sms] = problem.options;
   if (backend != Backend::automatic) words += text(" backend={}", name(backend));
@@ -93,9 +94,11 @@ Signature Signature::bucket() const {
 Signature signature_of(const Problem& problem) {
   const auto& [device, x, w, out, bias, groups, options, epilogue, quantize_x] = problem;
   const auto& [activation, accumulate, swiglu] = epilogue;
-  std::string words = common_words(problem, w);
+  const Tensor& weight = groups.divides_k ? out : w;
+  std::string words = common_words(problem, w, weight);
+  if (groups.divides_k) words += " weight-gradient";
   if (is_grouped(problem)) {
-    words += text(" grouping={} experts={}", name(groups.grouping), w.batches);
+    words += text(" grouping={} experts={}", name(groups.grouping), weight.batches);
   } else if (out.batches != 1) {
     words += text(" batches={}{}{}", out.batches, x.batches == 1 ? " x.broadcast" : "",
                   w.batches == 1 ? " w.broadcast" : "");
@@ -104,14 +107,14 @@ Signature signature_of(const Problem& problem) {
   if (accumulate) words += " accumulate";
   if (quantizes_x(problem)) words += " quantize-x";
   if (quantize_x.amax != nullptr) words += " static-scales";
-  return {words, x.rows};
+  return {words, token_count(problem)};
 }
 
 Signature signature_of(const MoeProblem& problem) {
   const auto& [device, x, w_gate_up, w_down, out, top_k, topk_ids, topk_weights, expert_map, global_experts,
                quantize_activations, options, activation, swiglu, gate_up_bias, down_bias, weights_on_input,
                activation_amax, gate_up_order, down_order] = problem;
-  std::string words = common_words(problem, w_gate_up);
+  std::string words = common_words(problem, w_gate_up, w_gate_up);
   words += text(" layer experts={} top-k={}", w_gate_up.batches, top_k);
   if (expert_map != nullptr) words += text(" global-experts={}", global_experts);
   if (traits(w_down.encoding).grouped && w_down.group_size != w_gate_up.group_size) {

@@ -11,7 +11,7 @@ namespace matmill::tuning {
 
 struct Signature {
   std::string words;   ///< all but m: "bf16 n=1000 k=2048 x=bf16 w=bf16 w.transposed out=bf16"
-  std::int64_t m = 0;  ///< rows of x
+  std::int64_t m = 0;  ///< rows of x, or its columns where groups divide k
 
   /// With m raised to the end of its bucket: 1, 2, 4, 8, 16, 24, 32, and from there four steps to each doubling.
   [[nodiscard]] Signature bucket() const;

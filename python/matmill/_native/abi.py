@@ -84,8 +84,8 @@ class Problem(Structure):
         ("swiglu", SwigluParameters),
         ("quantize_x", c_int32),
         ("x_amax", c_void_p),
-        ("zero_unowned_rows", c_int32),
-        ("reserved", c_int32 * 23),
+        *_fields(c_int32, "zero_unowned_rows groups_divide_k"),
+        ("reserved", c_int32 * 22),
     )
 
 

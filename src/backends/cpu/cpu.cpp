@@ -5,6 +5,7 @@
 #include "backends/cpu/panel_product.hpp"
 #include "core/problem.hpp"
 #include "kernels/elements.cuh"
+#include "kernels/k_range.cuh"
 #include "quantize/cpu/cpu.hpp"
 #include "runtime/parallel.hpp"
 
@@ -40,11 +41,11 @@ struct Strips {
 
 Strips strips_of(const Problem& problem) {
   Strips strips;
-  if (!is_grouped(problem)) {
+  const GroupIndex groups = group_index(problem);
+  if (groups.kind == IndexKind::none) {
     for (int64_t batch = 0; batch < problem.out.batches; ++batch) strips.add(batch, batch, 0, problem.out.rows);
     return strips;
   }
-  const GroupIndex groups = group_index(problem);
   for (int32_t i = 0; i < groups.segments(); ++i) {
     const Segment segment = groups.segment(i);
     strips.add(groups.batch_of(segment), segment.expert, segment.first_row, segment.rows);
@@ -110,6 +111,14 @@ void compute_tile(const Problem& problem, const Strip& strip, int64_t first_col)
   }
 }
 
+/// The product over one expert's range of k.
+Problem within_range(Problem problem, int64_t expert) {
+  const Segment range = k_ranges(problem).range(static_cast<int32_t>(expert));
+  problem.x = columns_in(problem.x, range);
+  problem.w = columns_in(problem.w, range);
+  return problem;
+}
+
 class PanelCandidate final : public Candidate {
  public:
   [[nodiscard]] Backend backend() const override { return Backend::cpu; }
@@ -120,7 +129,9 @@ class PanelCandidate final : public Candidate {
     const auto across = static_cast<std::size_t>(ceil_div(problem.out.cols, kTileCols));
     const std::size_t tiles = strips.list.size() * across;
     const auto run_tile = [&](std::size_t tile) {
-      compute_tile(problem, strips.list[tile / across], static_cast<int64_t>(tile % across) * kTileCols);
+      const Strip& strip = strips.list[tile / across];
+      compute_tile(problem.groups.divides_k ? within_range(problem, strip.expert) : problem, strip,
+                   static_cast<int64_t>(tile % across) * kTileCols);
     };
     const Tensor& out = problem.out;
     const double work = static_cast<double>(out.batches * round_up(out.rows, kRowMultiple) * out.cols) *

@@ -23,6 +23,7 @@ std::string card_refusal(const GpuInfo& gpu) {
 
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   std::string reason = card_refusal(gpu);
+  if (reason.empty() && problem.groups.divides_k) reason = "there is no kernel for groups that divide k";
   if (reason.empty()) reason = is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
   if (!reason.empty()) return {{}, reason};
   return is_grouped(problem) ? offer_grouped(problem, gpu, breadth) : offer_dense(problem, gpu, breadth);

@@ -20,6 +20,8 @@ std::vector<int32_t> aligned_index(std::span<const int32_t> rows, int64_t spare_
   return index;
 }
 
+int32_t token_multiple(Format format) { return format == Format::fp8_block ? 128 : 1; }
+
 std::string departures(std::string_view role, const Layout& layout) {
   const auto& [transposed, padding, offset, column_major_scales, scale_offset, tensor_scale_per_row] = layout;
   std::string words;
@@ -52,6 +54,8 @@ std::string type_departures(const Case& spec) {
 
 bool has_layers(Format format) { return traits(format).arithmetic == Precision::half || is_fp8(traits(format).x); }
 
+bool has_weight_gradients(Format format) { return traits(format).w == Encoding::plain || format == Format::fp8_block; }
+
 Case dense_case(Format format, int64_t m, int64_t n, int64_t k) {
   Case spec;
   spec.format = format;
@@ -82,6 +86,17 @@ Case grouped_case(Format format, Grouping grouping, std::span<const int32_t> row
     std::partial_sum(rows.begin(), rows.end(), std::back_inserter(spec.index));
     if (grouping == Grouping::starts) spec.index.pop_back();
   }
+  return spec;
+}
+
+Case weight_gradient_case(Format format, Grouping grouping, std::span<const int32_t> rows, int64_t n, int64_t k,
+                          int64_t spare_rows) {
+  std::vector<int32_t> padded(rows.begin(), rows.end());
+  for (int32_t& count : padded) count = round_up(count, token_multiple(format));
+  Case spec = grouped_case(format, grouping, padded, n, k, spare_rows);
+  spec.task = Task::weight_gradient;
+  spec.x.transposed = spec.w.transposed = format != Format::fp8_block;
+  if (format == Format::fp8_block) spec.w_encoding = Encoding::fp8_group;
   return spec;
 }
 
@@ -148,6 +163,7 @@ std::vector<std::string> mode_words(const Case& spec) {
   std::vector<std::string> words;
   const Activation usual = spec.task == Task::layer ? Activation::swiglu : Activation::none;
   const auto [slope, limit, up_offset] = swiglu;
+  if (spec.task == Task::weight_gradient) words.emplace_back("weight-gradient");
   if (x_quantization(spec) != Encoding::plain) words.emplace_back("quantize-x");
   if (spec.static_scales) words.emplace_back("static-scales");
   if (spec.variant.weights_on_input) words.emplace_back("weights-on-input");
@@ -190,7 +206,10 @@ std::vector<Segment> segments_of(const Case& spec) {
   } else if (spec.grouping != Grouping::none) {
     const GroupIndex groups{static_cast<IndexKind>(spec.grouping), spec.index.data(), spec.experts,
                             static_cast<int32_t>(spec.m)};
-    for (int32_t i = 0; i < groups.segments(); ++i) segments.push_back(groups.segment(i));
+    const KRanges ranges{groups, token_multiple(spec.format)};
+    for (int32_t i = 0; i < groups.segments(); ++i) {
+      segments.push_back(spec.task == Task::weight_gradient ? ranges.range(i) : groups.segment(i));
+    }
   }
   std::erase_if(segments, [](Segment segment) { return segment.rows == 0; });
   return segments;

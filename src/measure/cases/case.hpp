@@ -13,7 +13,7 @@
 
 namespace matmill::measure {
 
-enum class Task { product, layer, quantize, chain };
+enum class Task { product, layer, quantize, chain, weight_gradient };
 
 enum class Data {
   normal,
@@ -55,6 +55,8 @@ struct LayerVariant {
 
 /// A layer has m tokens and hidden size k, and n counts the rows of w_gate_up. A quantizer takes an m by k matrix.
 /// A chain is a dense decoder layer's four products in turn, and has the m, n and k of gate_up.
+/// A weight gradient has the sizes and groups of the grouped product that it belongs to: its groups divide the m
+/// tokens, x is [n, m], w is [k, m] and out is [experts, n, k].
 struct Case {
   std::string suite;  ///< or the kind of hazard
   std::string label;
@@ -94,7 +96,7 @@ struct Case {
   Layout out;
 
   Data data = Data::normal;
-  std::optional<std::int64_t> nan_row;  ///< of x
+  std::optional<std::int64_t> nan_row;  ///< of x; a weight gradient's token
   std::uint64_t seed = 0;
   Options options;
   bool defaults_only = false;  ///< too costly to check on every candidate
@@ -108,6 +110,8 @@ inline std::span<const Format> all_formats() { return kFormats; }
 inline bool has_experts(const Case& spec) { return spec.task == Task::layer || spec.grouping != Grouping::none; }
 /// Whether a mixture-of-experts layer can have this format.
 bool has_layers(Format format);
+/// Whether groups can divide its k.
+bool has_weight_gradients(Format format);
 
 Case dense_case(Format format, std::int64_t m, std::int64_t n, std::int64_t k);
 
@@ -115,6 +119,11 @@ Case dense_case(Format format, std::int64_t m, std::int64_t n, std::int64_t k);
 /// more belong to no expert, except under Grouping::starts, which has no such rows.
 Case grouped_case(Format format, Grouping grouping, std::span<const std::int32_t> rows, std::int64_t n, std::int64_t k,
                   std::int64_t spare_rows = 0);
+
+/// The gradient of that product's weights. Plain operands have their tokens as rows in memory; for fp8-block, each
+/// expert's count is raised to a multiple of 128.
+Case weight_gradient_case(Format format, Grouping grouping, std::span<const std::int32_t> rows, std::int64_t n,
+                          std::int64_t k, std::int64_t spare_rows = 0);
 
 Case layer_case(Format format, std::int32_t experts, std::int64_t hidden, std::int64_t intermediate,
                 LayerRouting routing, Activation activation = Activation::swiglu);

@@ -60,6 +60,10 @@ double traffic_bytes(const Case& spec) {
   if (spec.task == Task::chain) return over_links(spec, traffic_bytes);
   const double x_elements = real(spec.m) * real(spec.k);
   if (spec.task == Task::quantize) return x_elements * (2 + stored_bytes({.encoding = quantizer_of(spec).encoding}));
+  if (spec.task == Task::weight_gradient) {
+    return real(total_rows(spec)) * real(spec.n + spec.k) * stored_bytes(x_storage(spec)) +
+           stacked_weights(spec) * weight_elements(spec) * out_bytes(spec);
+  }
   const double weights = used_weights(spec) * weight_elements(spec) * stored_bytes(w_storage(spec));
   if (spec.task == Task::layer) return weights + x_elements * (2 + out_bytes(spec));
   const double rows = real(total_rows(spec));
@@ -68,6 +72,7 @@ double traffic_bytes(const Case& spec) {
 }
 
 int weight_copies(const Case& spec) {
+  if (spec.task == Task::weight_gradient) return 2;
   if (spec.task == Task::product && !has_experts(spec) && total_rows(spec) >= kRowsThatHideTheWeight) return 2;
   // A layer with few tokens reads only some experts, and those alone must outgrow L2.
   const double weights = spec.task == Task::layer ? used_weights(spec) : stacked_weights(spec);
@@ -88,6 +93,9 @@ double memory_bytes(const Case& spec, int weight_copies) {
   // An epilogue has a second reference, and may have its sums in the workspace.
   const bool finishes = spec.epilogue.activation != Activation::none || spec.epilogue.accumulate || spec.quantized_out;
   const double per_sum = out_bytes(spec) + kReferenceBytes + (finishes ? kReferenceBytes + sizeof(float) : 0);
+  if (spec.task == Task::weight_gradient) {
+    return rows * real(spec.n + spec.k) * 4 * weight_copies + stacked_weights(spec) * weight_elements(spec) * per_sum;
+  }
   if (spec.task == Task::product) return inputs + rows * real(spec.n) * per_sum;
   return inputs + (real(total_rows(spec)) + rows) * real(spec.n + spec.k) * (kReferenceBytes + 4);
 }

@@ -26,11 +26,12 @@ std::span<const HazardKind> grouped_hazards();
 std::span<const HazardKind> epilogue_hazards();
 std::span<const HazardKind> variant_hazards();
 std::span<const HazardKind> few_token_hazards();
+std::span<const HazardKind> gradient_hazards();
 /// Those lists, and `kernel-families`.
 std::vector<HazardKind> all_hazards();
 
-/// Dense, batched and grouped problems and layers in any of `formats`, with random shapes, layouts, types and
-/// epilogues.
+/// Dense, batched and grouped problems, weight gradients and layers in any of `formats`, with random shapes, layouts,
+/// types and epilogues.
 std::vector<Case> random_cases(std::span<const Format> formats, int count, uint64_t seed);
 
 template <class Change>

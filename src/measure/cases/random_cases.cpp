@@ -74,7 +74,25 @@ void draw_static_scales(Dice& dice, Case& spec) {
   spec.static_scales = needed || ((scales_whole || spec.format == Format::fp8_row) && dice.one_in(3));
 }
 
+Case random_weight_gradient(Dice& dice, Format format) {
+  const auto experts = static_cast<int32_t>(dice.between(1, 8));
+  const std::vector<int32_t> rows = draw_rows("random", experts, dice.pick({2, 30, 150}), dice.between(0, 1 << 30));
+  const Grouping grouping = dice.pick({Grouping::offsets, Grouping::starts, Grouping::ends});
+  const int64_t n = random_width(dice, 384);
+  const int64_t k = random_width(dice, 384);
+  Case spec = varied(weight_gradient_case(format, grouping, rows, n, k, dice.pick({0, 0, 3, 64})));
+  if (dice.one_in(2)) spec.out_type = random_plain_type(dice);
+  if (dice.one_in(8)) spec.options.max_sms = static_cast<int32_t>(dice.between(1, 140));
+  spec.epilogue.accumulate = dice.one_in(3);
+  spec.x.padding = dice.pick({0, 0, 0, 2, 32});
+  spec.w.padding = dice.pick({0, 0, 0, 2, 32});
+  spec.out = random_layout(dice, true);
+  spec.x.column_major_scales = spec.w.column_major_scales = format == Format::fp8_block && dice.one_in(2);
+  return spec;
+}
+
 Case random_case(Dice& dice, Format format) {
+  if (has_weight_gradients(format) && dice.one_in(8)) return random_weight_gradient(dice, format);
   Case spec = varied(random_shape(dice, format));
   if (is_weight_only(format) && dice.one_in(3)) spec.activation_type = DType::f16;
   if (dice.one_in(3)) spec.out_type = random_plain_type(dice);

@@ -68,6 +68,11 @@ std::vector<SparseModel> sparse_models() {
           {{"gpt-oss-20b layer", 5760, 2880, 32}, 4, {mxfp4_a16}, false, kGptOssSwiglu, DType::bf16}};
 }
 
+constexpr std::array<Projection, 4> kMoeTrain = {{{"Qwen3-30B-A3B gate_up", 1536, 2048, 128},
+                                                  {"Qwen3-30B-A3B down", 2048, 768, 128},
+                                                  {"DeepSeek-V3 gate_up, EP 8", 4096, 7168, 32},
+                                                  {"DeepSeek-V3 down, EP 8", 7168, 2048, 32}}};
+
 struct DenseLayer {
   const char* label;
   int64_t qkv;
@@ -203,6 +208,23 @@ class Builder {
     }
   }
 
+  /// The two products of a grouped product's backward pass. An FP8 weight is cast for each of its uses.
+  void moe_train() {
+    for (const Format format : formats({bf16, fp8_block})) {
+      for (const Projection& shape : kMoeTrain) {
+        const auto mean = static_cast<int32_t>(rows(shape.experts > 32 ? 512 : 1024));
+        const std::vector<int32_t> counts = draw_rows("random", experts(shape), mean, 0);
+        const int64_t n = width(shape.n);
+        const int64_t k = width(shape.k);
+        add("moe-train-dx", shape.label,
+            transposing(grouped_case(format, Grouping::offsets, counts, k, n), false, true));
+        if (has_weight_gradients(format)) {
+          add("moe-train-dw", shape.label, weight_gradient_case(format, Grouping::offsets, counts, n, k));
+        }
+      }
+    }
+  }
+
   void quantize() {
     const std::vector<Format> wanted = formats({all_formats().begin(), all_formats().end()});
     for (const Quantizer& quantizer : quantizers()) {
@@ -301,6 +323,7 @@ constexpr auto kSuites = std::to_array<Suite>({{"quick", &Builder::quick},
                                                {"moe-4", &Builder::moe_4},
                                                {"moe-uniform128", &Builder::moe_uniform128},
                                                {"moe-layer", &Builder::moe_layer},
+                                               {"moe-train", &Builder::moe_train},
                                                {"fp4", &Builder::fp4},
                                                {"quantize", &Builder::quantize}});
 

@@ -65,7 +65,9 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
   require(int64_t{m} * top_k <= kMostRoutedRows, "it routes more than {} rows", kMostRoutedRows);
   if (!words.has("layer")) {
     const auto grouping = words.named<Grouping>("grouping");
-    return grouped_case(format, grouping, rows_filling(m, grouping, popularity(experts)), n, k);
+    Case spec = grouped_case(format, grouping, rows_filling(m, grouping, popularity(experts)), n, k);
+    if (words.has("weight-gradient")) spec.task = Task::weight_gradient;
+    return spec;
   }
   const bool mapped = words.has("global-experts");
   const int32_t global = mapped ? parse_size("global-experts", words.at("global-experts"), 1, kMostExperts) : experts;

@@ -193,6 +193,22 @@ void Operand::poison_row(int64_t row) const {
   poison_rows(marked);
 }
 
+void Operand::poison_cols(const std::vector<uint8_t>& marked) const {
+  Memory temporary(device_);
+  const auto poison_lines = [&](const View& view, const std::vector<uint8_t>& lines) {
+    Tensor part = matrix(nullptr, DType::f32, tensor_.rows, std::ssize(lines));
+    part.values = view;
+    for_each(device_, element_count(part), kernels::PoisonRows{transposed(part), temporary.upload(lines), false});
+  };
+  poison_lines(tensor_.values, marked);
+  if (tensor_.encoding != Encoding::plain) {
+    std::vector<uint8_t> unused(scale_cols(tensor_), 1);
+    for (int64_t col = 0; col < tensor_.cols; ++col) unused[col / scale_block(tensor_).cols] &= marked[col];
+    poison_lines(tensor_.scales, unused);
+  }
+  synchronize(device_);
+}
+
 void Operand::replicate() const {
   for (const Part& part : parts_) {
     for (int done = 1; done < copies_; done *= 2) {

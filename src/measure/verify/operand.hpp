@@ -41,6 +41,8 @@ class Operand {
   void poison_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, false); }
   void clear_rows(const std::vector<uint8_t>& marked) const { overwrite_rows(marked, true); }
   void poison_row(int64_t row) const;
+  /// `marked` has a flag for each column of a tensor of one batch. A scale goes once all its columns do.
+  void poison_cols(const std::vector<uint8_t>& marked) const;
   /// Makes every copy equal to the first, bit for bit.
   void replicate() const;
 
@@ -81,6 +83,11 @@ class Weights {
   [[nodiscard]] std::vector<KernelSpec> kernels() const;
 
   void fill(const Contents& contents) const;
+  /// In every copy of a weight that is not packed.
+  void poison_cols(const std::vector<uint8_t>& marked) const {
+    canonical_.poison_cols(marked);
+    canonical_.replicate();
+  }
 
  private:
   Device device_;

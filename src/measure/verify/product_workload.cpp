@@ -3,6 +3,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/k_range.cuh"
 #include "measure/verify/lineup.hpp"
 
 namespace matmill::measure {
@@ -14,7 +15,31 @@ using kernels::RowState;
 int64_t out_batches(const Case& spec) { return spec.grouping == Grouping::masked ? spec.experts : spec.batches; }
 int64_t stack_size(const Case& spec) { return spec.grouping == Grouping::none ? spec.batches : spec.experts; }
 
-Extents w_extents(const Case& spec) { return {spec.broadcast_w ? 1 : stack_size(spec), spec.n, spec.k}; }
+bool divides_k(const Case& spec) { return spec.task == Task::weight_gradient; }
+
+Extents x_extents(const Case& spec) {
+  if (divides_k(spec)) return {1, spec.n, spec.m};
+  return {spec.broadcast_x ? 1 : out_batches(spec), spec.m, spec.k};
+}
+
+Extents w_extents(const Case& spec) {
+  if (divides_k(spec)) return {1, spec.k, spec.m};
+  return {spec.broadcast_w ? 1 : stack_size(spec), spec.n, spec.k};
+}
+
+Extents out_extents(const Case& spec) {
+  if (divides_k(spec)) return {spec.experts, spec.n, spec.k};
+  return {out_batches(spec), spec.m, out_cols(spec)};
+}
+
+/// The terms of the longest sum.
+int64_t depth(const Case& spec) {
+  if (!divides_k(spec)) return spec.k;
+  int32_t most = 0;
+  for (const Segment segment : segments_of(spec)) most = std::max(most, segment.rows);
+  return most;
+}
+
 Contents w_contents(const Case& spec) { return {spec.data, 3 * spec.seed + 1}; }
 
 /// An activation bends only near zero, so its sums are made about 1.
@@ -51,14 +76,14 @@ bool KeptWeights::serve(const Case& spec, int copies) const {
 ProductWorkload::ProductWorkload(const Case& spec, Memory& memory, int weight_copies, const Weights* filled)
     : spec_(spec),
       memory_(memory),
-      x_(memory, lay_out(x_storage(spec), {spec.broadcast_x ? 1 : out_batches(spec), spec.m, spec.k}, spec.x), spec.x),
+      x_(memory, lay_out(x_storage(spec), x_extents(spec), spec.x), spec.x),
       multiplied_x_(x_.tensor()),
       fills_w_(filled == nullptr),
       w_(fills_w_ ? Weights(memory, spec, w_extents(spec), weight_copies) : *filled),
-      out_(memory, out_storage(spec), {out_batches(spec), spec.m, out_cols(spec)}, spec.out) {
+      out_(memory, out_storage(spec), out_extents(spec), spec.out) {
   if (spec.epilogue.accumulate) addend_.emplace(memory, lay_out(out_storage(spec), extents_of(out_.tensor())));
   if (spec.bias_type) bias_.emplace(memory, lay_out({.type = *spec.bias_type}, {stack_size(spec), 1, spec.n}));
-  const Groups groups{spec.grouping, memory.upload(spec.index)};
+  const Groups groups{spec.grouping, memory.upload(spec.index), /*zero_unowned_rows=*/false, divides_k(spec)};
   const InputQuantization quantize_x{x_quantization(spec), memory.upload(static_amaxes(spec, x_.tensor().batches))};
   for (int copy = 0; copy < weight_copies; ++copy) {
     problems_.push_back({memory.device(), x_.tensor(), w_.copy(copy), out_.tensor(),
@@ -115,19 +140,41 @@ void ProductWorkload::complete_x() {
   x_.poison_rows(poisoned);
 }
 
+/// Puts NaN where a weight gradient's tokens belong to no expert.
+void ProductWorkload::poison_unused_tokens() const {
+  std::vector<uint8_t> poisoned(spec_.m, 1);
+  for (const Segment range : segments_of(spec_)) std::fill_n(poisoned.begin() + range.first_row, range.rows, 0);
+  if (spec_.nan_row) poisoned.at(*spec_.nan_row) = 1;
+  x_.poison_cols(poisoned);
+  w_.poison_cols(poisoned);
+}
+
+void ProductWorkload::multiply_ranges() const {
+  const int64_t elements = element_count(out_.tensor());
+  fill_bytes(memory_.device(), expected_.values, 0, elements * sizeof(double));
+  fill_bytes(memory_.device(), expected_.radii, 0, elements * sizeof(float));
+  for (const Segment range : segments_of(spec_)) {
+    kernels::ReferenceOperands operands = reference_operands();
+    operands.x = columns_in(operands.x, range);
+    operands.w = columns_in(operands.w, range);
+    reference_product(memory_.device(), operands, {{0, 0, 0, 0, range.expert * spec_.n, spec_.n}});
+  }
+}
+
 void ProductWorkload::prepare() {
   const bool is_about_w = spec_.data == Data::single_one || spec_.data == Data::every_scale;
-  const float sum_size = x_deviation(spec_) * std::sqrt(static_cast<float>(spec_.k + 1));
+  const float sum_size = x_deviation(spec_) * std::sqrt(static_cast<float>(depth(spec_) + 1));
   x_.fill({is_about_w ? Data::normal : spec_.data, 3 * spec_.seed, x_deviation(spec_)});
   if (fills_w_) w_.fill(w_contents(spec_));
   // As large as the sums, so that a wrong one cannot hide within the bound.
   if (bias_) bias_->fill({Data::normal, 3 * spec_.seed + 2, sum_size});
   if (addend_) addend_->fill({Data::normal, ~spec_.seed, sum_size});
-  complete_x();
-  expected_ = take_expected(memory_, out_batches(spec_) * spec_.m * spec_.n);
+  divides_k(spec_) ? poison_unused_tokens() : complete_x();
+  expected_ = take_expected(memory_, out_.tensor().batches * out_.tensor().rows * problem().w.rows);
   if (has_epilogue(problem())) finished_ = take_expected(memory_, element_count(out_.tensor()));
   out_.poison();
   place_addend();
+  if (divides_k(spec_)) return multiply_ranges();
   reference_product(memory_.device(), reference_operands(), row_runs());
 }
 
@@ -149,18 +196,15 @@ void ProductWorkload::place_addend() const {
 }
 
 Verdict ProductWorkload::verify_after(int calls) {
-  const Bound sums = sum_bound(spec_.format, spec_.k, spec_.activation_type, spec_.options.fast_accumulation);
+  const Bound sums = sum_bound(spec_.format, depth(spec_), spec_.activation_type, spec_.options.fast_accumulation);
   const Bound rounding = rounding_bound(out_.tensor().values.type);
   if (!has_epilogue(problem())) {
     const bool exact = spec_.data == Data::ones;
     return out_.verify(expected_, row_states_, exact ? Bound{} : sums, exact ? Bound{} : rounding);
   }
-  const kernels::ReferenceActivation activated = {spec_.epilogue.activation,
-                                                  spec_.epilogue.swiglu,
-                                                  kernels::ReferenceEpilogue::kFactorError,
-                                                  expected_,
-                                                  sums,
-                                                  out_cols(spec_)};
+  const kernels::ReferenceActivation activated = {
+      spec_.epilogue.activation, spec_.epilogue.swiglu, kernels::ReferenceEpilogue::kFactorError, expected_, sums,
+      out_.tensor().cols};
   for_each(
       memory_.device(), element_count(out_.tensor()),
       kernels::ReferenceEpilogue{activated, addend_ ? addend_->tensor().values : View{}, rounding, calls, finished_});

@@ -20,7 +20,7 @@ class KeptWeights {
   Weights weights_;
 };
 
-/// A dense, batched or grouped product.
+/// A dense, batched or grouped product, or the gradient of a grouped product's weights.
 class ProductWorkload final : public Workload {
  public:
   /// Makes its own weights unless it is given `filled` ones, which must outlive it.
@@ -43,6 +43,8 @@ class ProductWorkload final : public Workload {
 
  private:
   void complete_x();
+  void poison_unused_tokens() const;
+  void multiply_ranges() const;
   void place_addend() const;
 
   const Case& spec_;

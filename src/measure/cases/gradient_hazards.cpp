@@ -1,0 +1,92 @@
+#include <array>
+#include <limits>
+
+#include "measure/cases/hazards.hpp"
+#include "measure/cases/routing.hpp"
+
+namespace matmill::measure {
+namespace {
+
+using enum Format;
+using Cases = std::vector<Case>;
+using Counts = std::vector<int32_t>;
+
+constexpr std::array kRanges = {Grouping::offsets, Grouping::starts, Grouping::ends};
+
+Case gradient(Format format, Grouping grouping, const Counts& rows, int64_t n, int64_t k, int64_t spare_rows = 0) {
+  return varied(weight_gradient_case(format, grouping, rows, n, k, spare_rows));
+}
+
+/// Grouped products with w read along its other axis.
+Cases input_gradients(bool /*small*/) {
+  const Counts rows = {3, 0, 17, 130, 1, 64};
+  Cases cases;
+  for (const Grouping grouping : {Grouping::offsets, Grouping::ends, Grouping::aligned, Grouping::masked}) {
+    cases.push_back(grouped_case(bf16, grouping, rows, 256, 192, 5));
+  }
+  cases.push_back(grouped_case(fp16, Grouping::starts, rows, 200, 72));
+  cases.push_back(with(grouped_case(bf16, Grouping::offsets, Counts{300, 9}, 72, 712), [](Case& c) {
+    c.out_type = DType::f32;
+    c.w.padding = 8;
+    c.options.max_sms = 2;
+  }));
+  cases.push_back(grouped_case(bf16, Grouping::offsets, rows, 37, 51));
+  for (Case& spec : cases) spec.data = Data::varied, spec.w.transposed = true;
+  return cases;
+}
+
+/// Tokens that belong to no expert are NaN in all of these.
+Cases weight_gradients(bool /*small*/) {
+  const Counts rows = {3, 0, 130, 64, 1};
+  Cases cases;
+  for (const Format format : {bf16, fp8_block}) {
+    for (const Grouping grouping : kRanges) cases.push_back(gradient(format, grouping, rows, 128, 256, 16));
+    const Case ragged = gradient(format, Grouping::offsets, rows, 200, 72);
+    cases.push_back(with(ragged, [](Case& c) { c.out_type = DType::f32, c.epilogue.accumulate = true; }));
+    cases.push_back(with(ragged, [](Case& c) { c.epilogue.accumulate = true, c.out.padding = 8; }));
+    cases.push_back(with(ragged, [](Case& c) { c.out_type = DType::f16, c.nan_row = 131; }));
+    cases.push_back(
+        with(gradient(format, Grouping::ends, {700, 70}, 264, 136), [](Case& c) { c.options.max_sms = 2; }));
+    cases.push_back(gradient(format, Grouping::offsets, {0, 0}, 64, 64, 32));
+    cases.push_back(gradient(format, Grouping::offsets, {0, 0}, 64, 64));
+  }
+  cases.push_back(with(gradient(fp8_block, Grouping::offsets, rows, 136, 128), [](Case& c) {
+    c.x.column_major_scales = c.w.column_major_scales = true;
+    c.x_fp8_type = DType::e5m2;
+  }));
+  cases.push_back(with(gradient(fp16, Grouping::offsets, rows, 72, 128), [](Case& c) { c.x.padding = 8; }));
+  cases.push_back(gradient(fp32, Grouping::offsets, rows, 24, 40));
+  cases.push_back(gradient(bf16, Grouping::offsets, rows, 37, 51));
+  cases.push_back(with(gradient(bf16, Grouping::offsets, rows, 64, 64, 2), [](Case& c) { c.x = c.w = {}; }));
+  cases.push_back(gradient(bf16, Grouping::offsets, draw_rows("random", 300, 2, 1), 16, 16));
+  return cases;
+}
+
+/// FP8's bounds are rounded up, so these also have bounds that are no multiples of 128, and a last group that is short.
+Cases bad_ranges(bool /*small*/) {
+  constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
+  Cases cases;
+  for (const Format format : {bf16, fp8_block}) {
+    const auto add = [&](Grouping grouping, const Counts& index, const char* label) {
+      cases.push_back(gradient(format, grouping, {128, 128, 128, 0}, 64, 128, 48));
+      cases.back().index = index;
+      cases.back().label = label;
+    };
+    add(Grouping::offsets, {5, 129, 130, 300, 400}, "bounds between groups");
+    add(Grouping::offsets, {0, 260, 20, 380, 70}, "falling");
+    add(Grouping::offsets, {-7, 30, 190, 4000, kMost}, "outside the buffer");
+    add(Grouping::starts, {10, 160, -kMost - 1, 500}, "falling and outside");
+    add(Grouping::ends, {140, 10, kMost, 5}, "falling and outside");
+  }
+  return cases;
+}
+
+}  // namespace
+
+std::span<const HazardKind> gradient_hazards() {
+  static constexpr auto kKinds = std::to_array<HazardKind>(
+      {{"input-gradients", input_gradients}, {"weight-gradients", weight_gradients}, {"bad-ranges", bad_ranges}});
+  return kKinds;
+}
+
+}  // namespace matmill::measure
