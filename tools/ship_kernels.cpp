@@ -9,7 +9,6 @@
 
 int main(int count, char** arguments) {
   using namespace matmill;
-  constexpr int kHopper = 90;
   const std::string_view which = count == 3 ? arguments[2] : "";
   if (which != "all" && which != "default") {
     std::fputs("usage: matmill_ship_kernels FOLDER all|default\n", stderr);

@@ -5,7 +5,7 @@
 #include "cli/parse.hpp"
 #include "core/text.hpp"
 #include "core/version.hpp"
-#include "dispatch/dispatch.hpp"
+#include "dispatch/registry.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/kernel_cache.hpp"
@@ -15,18 +15,17 @@ namespace {
 
 std::string gpu_fact(Device device) {
   const GpuInfo& gpu = gpu_info(device);
-  return text("{}, compute capability {}.{}, {} SMs, {} MiB of L2, {} GiB", gpu.name, gpu.compute_capability / 10,
-              gpu.compute_capability % 10, gpu.sm_count, gpu.l2_bytes >> 20, gpu.memory_bytes >> 30);
+  return text("{}, compute capability {}, {} SMs, {} KiB of shared memory, {} MiB of L2, {} GiB", gpu.name,
+              dotted(gpu.compute_capability), gpu.sm_count, gpu.shared_bytes >> 10, gpu.l2_bytes >> 20,
+              gpu.memory_bytes >> 30);
 }
 
 std::string backends_fact() {
   std::vector<std::string_view> names;
-  for (const Backend backend : backends_for(Device::cuda())) {
-    const bool has_card =
-        gpu_count() > 0 && (backend != Backend::hopper || gpu_info(Device::cuda()).compute_capability == 90);
-    if (has_card) names.push_back(name(backend));
+  for (const Registration& entry : registry()) {
+    const bool has_card = gpu_count() > 0 && entry.runs_on(gpu_info(Device::cuda()).compute_capability);
+    if (has_card || entry.runs_on_cpu) names.push_back(name(entry.backend));
   }
-  names.push_back(name(Backend::cpu));
   return join(names);
 }
 

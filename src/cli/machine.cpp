@@ -24,7 +24,7 @@ std::map<std::string, std::string> device_facts(Device device) {
   if (device.is_cpu()) return {{"name", "CPU"}};
   const GpuInfo& gpu = gpu_info(device);
   return {{"name", gpu.name},
-          {"compute_capability", text("{}.{}", gpu.compute_capability / 10, gpu.compute_capability % 10)},
+          {"compute_capability", dotted(gpu.compute_capability)},
           {"sms", std::to_string(gpu.sm_count)},
           {"memory_gbps", std::to_string(gpu.memory_gbps)},
           {"driver", driver_fact()},

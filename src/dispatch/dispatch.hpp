@@ -14,7 +14,7 @@ namespace matmill {
 /// The back ends that exist for this kind of device.
 std::span<const Backend> backends_for(Device device);
 
-/// The card as back ends see it: with no more SMs than the options allow.
+/// The card as back ends see it: with no more SMs than the options allow. Empty for the CPU.
 GpuInfo usable_gpu(Device device, const Options& options);
 
 /// A back end's candidates for a valid problem. A missing library is a refusal, not an exception.
@@ -27,8 +27,9 @@ struct Choice {
   std::string reason;
 };
 
-/// Validates, and returns what the API runs: always some back end's default. Throws ErrorCode::unsupported if
-/// nothing can. Choices are remembered, so a repeated call formats no text and asks no back end.
+/// Validates, and returns what the API runs: some back end's default, among its kernels that a card has run.
+/// Throws ErrorCode::unsupported if nothing can. Choices are remembered, so a repeated call formats no text and asks no
+/// back end.
 std::shared_ptr<const Choice<Problem>> choose(const Problem& problem);
 std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem);
 

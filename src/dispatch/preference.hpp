@@ -7,28 +7,33 @@
 
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
+#include "dispatch/registry.hpp"
 #include "matmill/describe.hpp"
 
 namespace matmill {
 
-/// Takes the default of the first of `backends` that offers one. One for which `expects_to_lose(backend)` holds gives
-/// way to the back end after it, and to no other. Later back ends are not asked, so their libraries stay unloaded.
-template <class P, class Ask, class ExpectsToLose>
-Choice<P> prefer(std::span<const Backend> backends, const Ask& ask, const ExpectsToLose& expects_to_lose) {
+/// Takes the default of the first of `entries` that offers one. If that expects to lose, it gives way to the first
+/// later one that offers one, does not expect to lose, and is no last resort. No further back end is asked, so its
+/// libraries stay unloaded.
+template <class P>
+Choice<P> prefer(std::span<const Registration> entries, const P& problem, const GpuInfo& gpu) {
   std::string notes;
   std::optional<Choice<P>> reserve;
-  for (const Backend backend : backends) {
-    const BasicOffer<P> offered = ask(backend);
+  for (const Registration& entry : entries) {
+    if (problem.device.is_cpu() ? !entry.runs_on_cpu : !entry.runs_on(gpu.compute_capability)) continue;
+    const auto expects_to_lose = entry.service(problem).expects_to_lose;
+    const auto loses = [&] { return expects_to_lose != nullptr && expects_to_lose(problem, gpu); };
+    if (reserve && (entry.is_last_resort || loses())) continue;
+    const BasicOffer<P> offered = tried_offer(entry, problem);
+    const std::string_view title = name(entry.backend);
     if (offered.candidates.empty()) {
-      notes += text("; {} refused: {}", name(backend), offered.refusal);
-      if (reserve) break;
+      notes += text("; {} refused: {}", title, offered.refusal);
     } else if (reserve) {
-      return {offered.candidates.front(),
-              text("{} is expected to be faster than {}{}", name(backend), reserve->reason, notes)};
-    } else if (expects_to_lose(backend)) {
-      reserve = Choice<P>{offered.candidates.front(), std::string(name(backend))};
+      return {offered.candidates.front(), text("{} is expected to be faster than {}{}", title, reserve->reason, notes)};
+    } else if (loses()) {
+      reserve = Choice<P>{offered.candidates.front(), std::string(title)};
     } else {
-      return {offered.candidates.front(), text("{} is the fastest back end that serves it{}", name(backend), notes)};
+      return {offered.candidates.front(), text("{} is the fastest back end that serves it{}", title, notes)};
     }
   }
   if (!reserve) fail(ErrorCode::unsupported, "no back end serves this problem{}", notes);

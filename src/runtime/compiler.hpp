@@ -24,9 +24,13 @@ struct CompilerInput {
   std::string source;
   std::vector<EmbeddedHeader> headers;  ///< those that the source includes, directly or not
   std::vector<std::string> options;
+  bool stops_at_ptx = false;
 };
 
-CompilerInput compiler_input(const KernelSpec& spec, int compute_capability);
+/// Machine code for such a card, or PTX that the driver assembles for any later one.
+enum class Code { machine, ptx };
+
+CompilerInput compiler_input(const KernelSpec& spec, int compute_capability, Code code = Code::machine);
 
 /// The kernel's symbol: "matmill_" and the name of its struct. Kernels that only make inputs and judge results have
 /// "measuring_" instead, so that sanitizers and profilers can leave them out.

@@ -4,8 +4,10 @@
 #include <deque>
 #include <mutex>
 
+#include "core/file.hpp"
 #include "core/text.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/older_card.hpp"
 
 namespace matmill {
 namespace {
@@ -13,6 +15,7 @@ namespace {
 struct Gpu {
   CUdevice handle = 0;
   GpuInfo info;
+  std::string objection;  ///< to MATMILL_TREAT_AS. The card still counts, so that nothing falls back on the CPU
   std::once_flag retained;
   CUcontext primary = nullptr;
 };
@@ -44,7 +47,17 @@ GpuInfo query(CUdevice handle) {
           .l2_bytes = attribute_of(handle, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
           .memory_bytes = static_cast<std::int64_t>(memory),
           .pci_bus_id = bus_id.data(),
-          .memory_gbps = memory_gbps_of(handle)};
+          .memory_gbps = memory_gbps_of(handle),
+          .shared_bytes = attribute_of(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+}
+
+void describe(Gpu& gpu) {
+  const GpuInfo own = query(gpu.handle);
+  try {
+    gpu.info = treated_as(own, environment("MATMILL_TREAT_AS"));
+  } catch (const Error& error) {
+    gpu.objection = error.what();
+  }
 }
 
 struct Machine {
@@ -58,7 +71,7 @@ struct Machine {
       for (int ordinal = 0; ordinal < count; ++ordinal) {
         Gpu& gpu = gpus.emplace_back();
         check(driver().cuDeviceGet(&gpu.handle, ordinal), "cuDeviceGet");
-        gpu.info = query(gpu.handle);
+        describe(gpu);
       }
       if (count == 0) why_none = "the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES";
     } catch (const Error& error) {
@@ -80,10 +93,14 @@ Gpu& gpu_of(Device device) {
     fail(ErrorCode::unavailable, "there is no cuda:{}; this machine's last GPU is cuda:{}", device.index,
          gpu_count() - 1);
   }
-  return machine().gpus[static_cast<std::size_t>(device.index)];
+  Gpu& gpu = machine().gpus[static_cast<std::size_t>(device.index)];
+  require(gpu.objection.empty(), "{}", gpu.objection);
+  return gpu;
 }
 
 }  // namespace
+
+std::string dotted(int compute_capability) { return text("{}.{}", compute_capability / 10, compute_capability % 10); }
 
 int gpu_count() { return static_cast<int>(machine().gpus.size()); }
 
@@ -96,10 +113,6 @@ const GpuInfo& gpu_info(Device device) {
 }
 
 CUdevice device_handle(Device device) { return gpu_of(device).handle; }
-
-int device_attribute(Device device, CUdevice_attribute attribute) {
-  return attribute_of(device_handle(device), attribute);
-}
 
 DeviceScope::DeviceScope(Device device) {
   if (device.is_cpu()) return;

@@ -16,6 +16,4 @@ constexpr bool is_absent(Device device) { return device.index == kAbsentH100.ind
 /// Throws ErrorCode::unavailable if there is no such GPU.
 CUdevice device_handle(Device device);
 
-int device_attribute(Device device, CUdevice_attribute attribute);
-
 }  // namespace matmill

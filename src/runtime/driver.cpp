@@ -26,6 +26,7 @@ const char* remedy_for(CUresult result) {
     case CUDA_ERROR_DEVICE_UNAVAILABLE: return "see in nvidia-smi whether another process has the card to itself";
     case CUDA_ERROR_INVALID_IMAGE:
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
+    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
     case CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER:
       return "the driver may be older than NVRTC; upgrade it, or set MATMILL_NVRTC to an older one";
     case CUDA_ERROR_DEVICE_NOT_LICENSED:

@@ -10,6 +10,14 @@
 namespace matmill {
 
 constexpr int kH100MemoryGbps = 3352;
+constexpr int kAmpere = 80;
+constexpr int kHopper = 90;
+
+/// The most shared memory that a block may have on such a card. An SM has 1 KiB more, which each block reserves.
+constexpr int shared_bytes_of(int compute_capability) {
+  if (compute_capability >= kHopper && compute_capability < 120) return 227 << 10;
+  return (compute_capability == kAmpere || compute_capability == 87 ? 163 : 99) << 10;
+}
 
 struct GpuInfo {
   std::string name;
@@ -18,8 +26,13 @@ struct GpuInfo {
   std::int64_t l2_bytes = 0;
   std::int64_t memory_bytes = 0;
   std::string pci_bus_id;
-  int memory_gbps = kH100MemoryGbps;  ///< the peak, from the clock and the width of the bus
+  int memory_gbps = kH100MemoryGbps;                       ///< the peak, from the clock and the width of the bus
+  int shared_bytes = shared_bytes_of(compute_capability);  ///< the most for a block, static and dynamic together
+  bool stands_in = false;  ///< for an older card, which the name, compute capability and shared memory then describe
 };
+
+/// A compute capability as people write it, such as "8.9".
+std::string dotted(int compute_capability);
 
 /// 0 where the driver or a device is missing; never throws.
 int gpu_count();

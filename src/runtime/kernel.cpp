@@ -20,13 +20,12 @@ struct Kernel::Loaded {
   std::string title;
   CUkernel handle = nullptr;
   int registers = 0;
+  bool has_clusters = false;
   bool dependent_launch = false;
 };
 
 namespace {
 
-constexpr int kAmpere = 80;
-constexpr int kHopper = 90;
 /// The first driver whose graphs can hold a programmatic dependency.
 constexpr int kDependentLaunchVersion = 12030;
 
@@ -61,8 +60,8 @@ std::optional<Cubin> shipped_cubin(const CompilerInput& input) {
   return KernelStore(shipped_kernel_folder()).read(content_key(input));
 }
 
-CUkernel load_code(const KernelSpec& spec, int compute_capability) {
-  const CompilerInput input = compiler_input(spec, compute_capability);
+CUkernel load_code(const KernelSpec& spec, const GpuInfo& gpu) {
+  const CompilerInput input = compiler_input(spec, gpu.compute_capability, gpu.stands_in ? Code::ptx : Code::machine);
   CUkernel kernel = nullptr;
   // A driver older than the package's compiler refuses its kernels, and the machine's own NVRTC takes over.
   const auto shipped = shipped_cubin(input);
@@ -83,8 +82,7 @@ void raise_limits(CUkernel kernel, Device device) {
   int static_bytes = 0;
   check(driver().cuKernelGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, handle),
         "cuKernelGetAttribute");
-  set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-      device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - static_bytes);
+  set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu_info(device).shared_bytes - static_bytes);
   // Kernels that split L1 and shared memory alike can follow each other on an SM without draining it.
   if (static_bytes == 0) set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
   if (gpu_info(device).compute_capability >= kHopper) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
@@ -96,8 +94,8 @@ Kernel Kernel::load(Device device, const KernelSpec& spec) {
   device_handle(device);  // throws for a card that is only described
   const int compute_capability = gpu_info(device).compute_capability;
   if (compute_capability < kAmpere) {
-    fail(ErrorCode::unavailable, "cuda:{} has compute capability {}.{}, but matmill needs 8.0 (Ampere) or later",
-         device.index, compute_capability / 10, compute_capability % 10);
+    fail(ErrorCode::unavailable, "cuda:{} has compute capability {}, but matmill needs 8.0 (Ampere) or later",
+         device.index, dotted(compute_capability));
   }
   auto& entry = entry_for<Loaded>(device, spec);
   if (entry.ready) return Kernel(&entry);
@@ -105,12 +103,13 @@ Kernel Kernel::load(Device device, const KernelSpec& spec) {
   if (!entry.ready) {
     const DeviceScope scope(device);
     const RelaxedCapture relaxed;
-    entry.handle = load_code(spec, compute_capability);
+    entry.handle = load_code(spec, gpu_info(device));
     raise_limits(entry.handle, device);
     check(driver().cuKernelGetAttribute(&entry.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, entry.handle,
                                         device_handle(device)),
           "cuKernelGetAttribute");
     entry.title = spec.type;
+    entry.has_clusters = compute_capability >= kHopper;
     entry.dependent_launch = compute_capability >= kHopper && driver_version() >= kDependentLaunchVersion &&
                              !environment_flag("MATMILL_NO_PDL");
     entry.ready = true;
@@ -122,6 +121,9 @@ int Kernel::registers() const { return loaded_->registers; }
 
 void Kernel::launch_with(const LaunchShape& shape, const void* params, void* stream) const {
   if (shape.grid[0] == 0 || shape.grid[1] == 0 || shape.grid[2] == 0) return;
+  if (shape.cluster > 1 && !loaded_->has_clusters) {  // a card that stands in for an older one would not object
+    fail(ErrorCode::internal, "{} asks for clusters, which need compute capability 9.0", loaded_->title);
+  }
   std::array<CUlaunchAttribute, 2> attributes = {};
   CUlaunchConfig config = {shape.grid[0],
                            shape.grid[1],

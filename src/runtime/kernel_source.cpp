@@ -2,6 +2,7 @@
 
 #include "core/text.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/gpu.hpp"
 
 namespace matmill {
 namespace {
@@ -44,6 +45,15 @@ void add_includes(std::string_view source, std::vector<EmbeddedHeader>& headers)
   }
 }
 
+/// Code for a target such as sm_120a runs on no other card, not even 12.1. So beyond Hopper only kernels get one that
+/// test for its features, as Blackwell's block-scaled instructions must.
+bool needs_specific_target(const std::vector<EmbeddedHeader>& headers, int compute_capability) {
+  const auto tests_feature = [](const EmbeddedHeader& header) {
+    return std::string_view(header.text).find("__CUDA_ARCH_FEAT_SM1") != std::string_view::npos;
+  };
+  return compute_capability == kHopper || (compute_capability > kHopper && std::ranges::any_of(headers, tests_feature));
+}
+
 }  // namespace
 
 std::string entry_name(const KernelSpec& spec) {
@@ -69,13 +79,15 @@ extern "C" __global__ void __launch_bounds__(Launched::kThreads, Launched::kMinB
               spec.header, spec.type, entry_name(spec));
 }
 
-CompilerInput compiler_input(const KernelSpec& spec, int compute_capability) {
+CompilerInput compiler_input(const KernelSpec& spec, int compute_capability, Code code) {
   CompilerInput input;
   input.title = spec.type;
   input.source = kernel_source(spec);
   add_includes(input.source, input.headers);
+  input.stops_at_ptx = code == Code::ptx;
   input.options = {"--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v",
-                   text("--gpu-architecture=sm_{}{}", compute_capability, compute_capability == 90 ? "a" : "")};
+                   text("--gpu-architecture={}_{}{}", input.stops_at_ptx ? "compute" : "sm", compute_capability,
+                        needs_specific_target(input.headers, compute_capability) ? "a" : "")};
   return input;
 }
 

@@ -28,6 +28,8 @@ struct Nvrtc {
   MATMILL_NVRTC_FUNCTION(log, nvrtcGetProgramLog);
   MATMILL_NVRTC_FUNCTION(cubin_size, nvrtcGetCUBINSize);
   MATMILL_NVRTC_FUNCTION(cubin, nvrtcGetCUBIN);
+  MATMILL_NVRTC_FUNCTION(ptx_size, nvrtcGetPTXSize);
+  MATMILL_NVRTC_FUNCTION(ptx, nvrtcGetPTX);
 #undef MATMILL_NVRTC_FUNCTION
 
   Nvrtc() {
@@ -100,9 +102,9 @@ CompiledKernel compile(const CompilerInput& input) {
          api.error_string(result), kernel.log);
   }
   std::size_t size = 0;
-  api.check(api.cubin_size(program, &size));
+  api.check((input.stops_at_ptx ? api.ptx_size : api.cubin_size)(program, &size));
   kernel.cubin.resize(size);
-  api.check(api.cubin(program, kernel.cubin.data()));
+  api.check((input.stops_at_ptx ? api.ptx : api.cubin)(program, kernel.cubin.data()));
   return kernel;
 }
 

@@ -10,7 +10,6 @@
 #include <thread>
 
 #include "dispatch/bounded_cache.hpp"
-#include "dispatch/preference.hpp"
 #include "dispatch/problem_key.hpp"
 #include "matmill/matmill.hpp"
 #include "runtime/gpu.hpp"
@@ -52,43 +51,6 @@ class Probe final : public Candidate {
   Backend backend_;
   std::size_t bytes_;
 };
-
-struct Preference {
-  std::set<Backend> offering;
-  bool hopper_loses = false;
-  std::vector<Backend> asked = {};
-
-  Choice<Problem> choose() {
-    const auto ask = [&](Backend backend) {
-      asked.push_back(backend);
-      return offering.contains(backend) ? Offer{{std::make_shared<Probe>(backend)}, ""} : Offer{{}, "too odd"};
-    };
-    return prefer<Problem>(std::vector{Backend::hopper, Backend::cublaslt, Backend::generic}, ask,
-                           [&](Backend backend) { return backend == Backend::hopper && hopper_loses; });
-  }
-};
-
-TEST(Preference, HopperWinsWithoutLoadingTheOthers) {
-  Preference preference{{Backend::hopper, Backend::cublaslt, Backend::generic}};
-  EXPECT_EQ(preference.choose().candidate->backend(), Backend::hopper);
-  EXPECT_THAT(preference.asked, testing::ElementsAre(Backend::hopper));
-}
-
-TEST(Preference, ASlowerHopperGivesWayToCublasLtButNotToGeneric) {
-  const auto lost = Preference{{Backend::hopper, Backend::cublaslt, Backend::generic}, true}.choose();
-  EXPECT_EQ(lost.candidate->backend(), Backend::cublaslt);
-  EXPECT_EQ(lost.reason, "cublaslt is expected to be faster than hopper");
-  const auto kept = Preference{{Backend::hopper, Backend::generic}, true}.choose();
-  EXPECT_EQ(kept.candidate->backend(), Backend::hopper);
-  EXPECT_THAT(kept.reason, HasSubstr("cublaslt refused: too odd"));
-}
-
-TEST(Preference, TheReasonNamesEveryFasterBackEndThatRefused) {
-  const auto choice = Preference{{Backend::generic}}.choose();
-  EXPECT_EQ(choice.candidate->backend(), Backend::generic);
-  EXPECT_THAT(choice.reason, AllOf(HasSubstr("hopper refused: too odd"), HasSubstr("cublaslt refused: too odd")));
-  EXPECT_THAT([] { Preference{}.choose(); }, ThrowsMessage<Error>(HasSubstr("generic refused: too odd")));
-}
 
 std::string key_of(const Problem& problem) { return std::string(ProblemKey(problem).bytes()); }
 

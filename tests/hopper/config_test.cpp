@@ -264,9 +264,6 @@ TEST(HopperOffers, ARefusalNamesItsCause) {
   EXPECT_THAT(default_config(unpacked), HasSubstr("packed"));
   unpacked.w = describe_packed(unpacked.w);
   EXPECT_THAT(default_config(unpacked), StartsWith("stream"));
-  GpuInfo ampere = h100();
-  ampere.compute_capability = 80;
-  EXPECT_THAT(default_config(unpacked, ampere), HasSubstr("8.0"));
 }
 
 TEST(PackedLayout, ShiftsAndMasksDecodeEveryE2m1Code) {

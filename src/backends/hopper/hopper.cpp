@@ -8,36 +8,23 @@
 #include "backends/hopper/tiled.hpp"
 #include "backends/steps/quantized_input.hpp"
 #include "core/problem.hpp"
-#include "core/text.hpp"
 
 namespace matmill::hopper {
-namespace {
-
-std::string card_refusal(const GpuInfo& gpu) {
-  if (gpu.compute_capability == 90) return {};
-  return text("the kernels need compute capability 9.0, and this card has {}.{}", gpu.compute_capability / 10,
-              gpu.compute_capability % 10);
-}
-
-}  // namespace
 
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  std::string reason = card_refusal(gpu);
-  if (reason.empty() && problem.groups.divides_k) reason = "there is no kernel for groups that divide k";
-  if (reason.empty()) reason = is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
+  if (problem.groups.divides_k) return {{}, "there is no kernel for groups that divide k"};
+  const std::string reason = is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
   if (!reason.empty()) return {{}, reason};
   return is_grouped(problem) ? offer_grouped(problem, gpu, breadth) : offer_dense(problem, gpu, breadth);
 }
 
 Offer offer_quantizing(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  if (!card_refusal(gpu).empty() || is_grouped(problem) || !refusal(quantized_input::product_of(problem)).empty())
-    return {};
+  if (is_grouped(problem) || !refusal(quantized_input::product_of(problem)).empty()) return {};
   return offer_quantizing_dense(problem, gpu, breadth);
 }
 
 MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
-  const std::string reason = card_refusal(gpu);
-  return reason.empty() ? offer_layer(problem, gpu, breadth) : MoeOffer{{}, reason};
+  return offer_layer(problem, gpu, breadth);
 }
 
 std::vector<KernelSpec> default_kernels() {

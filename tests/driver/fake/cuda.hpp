@@ -37,7 +37,7 @@ struct Launch {
 /// Each returns what has happened since its last call.
 std::vector<std::string> take_broken_rules();
 std::vector<Launch> take_launches();
-std::vector<std::string> take_compiled_sources();
+std::vector<std::string> take_compiled_sources();  ///< each after a line with its target
 
 /// Allocations, streams, events and graphs that have not been given back.
 std::size_t live_objects();

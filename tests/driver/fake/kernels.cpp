@@ -1,5 +1,5 @@
-// The fake NVRTC, whose machine code is the source text, and the fake driver's kernels, launches and tensor maps.
-// Launch bounds, registers and static shared memory are therefore unknown, and not checked.
+// The fake NVRTC, whose machine code is its target and the source text, and the fake driver's kernels, launches and
+// tensor maps. Launch bounds, registers and static shared memory are therefore unknown, and not checked.
 #include <nvrtc.h>
 
 #include <cstring>
@@ -11,6 +11,12 @@
 
 struct _nvrtcProgram {
   std::string source;
+  std::string target = {};  ///< such as sm_90a or compute_80
+
+  [[nodiscard]] std::string code(bool as_ptx) const {
+    matmill::fake::demand(as_ptx || target.starts_with("sm_"), "a virtual architecture gives no machine code");
+    return (as_ptx ? "compute" + target.substr(target.find('_')) : target) + "\n" + source;
+  }
 };
 
 struct CUlib_st {
@@ -48,6 +54,16 @@ constexpr std::string_view kElfMagic = "\177ELF";
 
 void demand_hopper() { demand(machine().compute_capability >= 90, "the card has compute capability 9.0"); }
 
+/// `code` starts with its target.
+bool runs_here(const std::string& code) {
+  std::size_t digits = 0;
+  const std::string version = code.substr(code.find('_') + 1, 4);
+  const int target = std::stoi(version, &digits);
+  const int card = machine().compute_capability;
+  if (version[digits] == 'a') return target == card;
+  return target <= card && (code.starts_with("compute_") || target / 10 == card / 10);
+}
+
 void check_cluster(const CUlaunchConfig& config, const CUkern_st& kernel, const CUlaunchAttributeValue& value) {
   const auto [x, y, z] = value.clusterDim;
   demand_hopper();
@@ -77,8 +93,13 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   return serve_nvrtc(__func__, [&] { delete std::exchange(*program, nullptr); });
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int /*count*/, const char* const* /*options*/) {
-  return serve_nvrtc(__func__, [&] { loaded().sources.push_back(program->source); });
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  return serve_nvrtc(__func__, [&] {
+    for (const std::string_view option : std::span(options, count)) {
+      if (option.starts_with("--gpu-architecture=")) program->target = option.substr(option.find('=') + 1);
+    }
+    loaded().sources.push_back(program->code(program->target.starts_with("compute_")));
+  });
 }
 
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram /*program*/, std::size_t* size) {
@@ -90,11 +111,19 @@ nvrtcResult nvrtcGetProgramLog(nvrtcProgram /*program*/, char* log) {
 }
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, std::size_t* size) {
-  return serve_nvrtc(__func__, [&] { *size = program->source.size() + 1; });
+  return serve_nvrtc(__func__, [&] { *size = program->code(/*as_ptx=*/false).size() + 1; });
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
-  return serve_nvrtc(__func__, [&] { std::memcpy(cubin, program->source.c_str(), program->source.size() + 1); });
+  return serve_nvrtc(__func__, [&] { std::strcpy(cubin, program->code(/*as_ptx=*/false).c_str()); });
+}
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, std::size_t* size) {
+  return serve_nvrtc(__func__, [&] { *size = program->code(/*as_ptx=*/true).size() + 1; });
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) {
+  return serve_nvrtc(__func__, [&] { std::strcpy(ptx, program->code(/*as_ptx=*/true).c_str()); });
 }
 
 CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* /*jit_options*/, void** /*jit_values*/,
@@ -102,7 +131,9 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* /
                            unsigned /*count*/) {
   return serve_driver(__func__, [&] {
     demand_safety_from_capture();
-    *library = &loaded().libraries.emplace_back(CUlib_st{static_cast<const char*>(code)});
+    const std::string text = static_cast<const char*>(code);
+    demand(text.starts_with(kElfMagic) || runs_here(text), "the code is for this card");
+    *library = &loaded().libraries.emplace_back(CUlib_st{text});
   });
 }
 

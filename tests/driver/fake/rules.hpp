@@ -21,7 +21,10 @@ void demand(bool holds, const char* rule);
 
 int current_device();
 /// For one block, once its kernel has opted in.
-inline int most_shared_bytes() { return (machine().compute_capability >= 90 ? 227 : 163) << 10; }
+inline int most_shared_bytes() {
+  const int card = machine().compute_capability;
+  return (card == 80 ? 163 : card / 10 == 9 || card / 10 == 10 ? 227 : 99) << 10;
+}
 
 /// The bytes lie in one allocation of the current context's card.
 void demand_memory(const void* start, std::uint64_t bytes, const char* rule);

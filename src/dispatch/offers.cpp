@@ -1,0 +1,135 @@
+// A back end's candidates for a problem: its own, and those that steps around its products add.
+#include <algorithm>
+
+#include "backends/steps/chunked_layer.hpp"
+#include "backends/steps/quantized_input.hpp"
+#include "backends/steps/staged_operands.hpp"
+#include "backends/steps/unfused_epilogue.hpp"
+#include "backends/steps/unfused_moe.hpp"
+#include "core/problem.hpp"
+#include "core/text.hpp"
+#include "dispatch/dispatch.hpp"
+#include "dispatch/registry.hpp"
+
+namespace matmill {
+namespace {
+
+/// Every back end serves an empty output, so none has to know about them.
+template <class P>
+class NoWork final : public BasicCandidate<P> {
+ public:
+  explicit NoWork(Backend backend) : backend_(backend) {}
+  [[nodiscard]] Backend backend() const override { return backend_; }
+  [[nodiscard]] std::string config() const override { return "empty output"; }
+  void launch(const P& /*problem*/, const Context& /*context*/) const override {}
+
+ private:
+  Backend backend_;
+};
+
+/// One back end, asked about one problem and those that it comes down to.
+struct Inquiry {
+  const Registration& entry;
+  const GpuInfo& gpu;
+  Breadth breadth;
+  bool passes_over_untried;
+
+  template <class P>
+  [[nodiscard]] BasicOffer<P> unless_untried(BasicOffer<P> offered, const P& problem) const {
+    const auto is_untried = entry.service(problem).is_untried;
+    if (offered.candidates.empty() || !passes_over_untried || !is_untried || !is_untried(problem, gpu)) return offered;
+    return {{}, "its kernels for such a problem have not yet run on a GPU, so it takes one only if it is named"};
+  }
+
+  /// The `fused` candidates and, if there are none or all are wanted, those of `in_steps()`.
+  template <class P, class InSteps>
+  [[nodiscard]] BasicOffer<P> fused_first(BasicOffer<P> fused, const InSteps& in_steps) const {
+    if (fused.candidates.empty()) return in_steps();
+    if (breadth == Breadth::all) std::ranges::copy(in_steps().candidates, std::back_inserter(fused.candidates));
+    return fused;
+  }
+
+  [[nodiscard]] Offer in_any_layout(const Problem& problem) const {
+    const auto offer_product = [&](const Problem& product) {
+      return unless_untried(entry.products.offer(product, gpu, breadth), product);
+    };
+    Offer offered = offer_product(problem);
+    if (!offered.candidates.empty() || entry.runs_on_cpu) return offered;
+    Offer staged = staged_operands::offer(problem, offer_product);
+    return staged.candidates.empty() ? offered : staged;
+  }
+
+  [[nodiscard]] Offer with_any_epilogue(const Problem& problem) const {
+    const auto offer_product = [&](const Problem& product) { return in_any_layout(product); };
+    Offer offered = offer_product(problem);
+    return offered.candidates.empty() && has_epilogue(problem) ? unfused_epilogue::offer(problem, offer_product)
+                                                               : offered;
+  }
+
+  [[nodiscard]] Offer ask(const Problem& problem) const {
+    const auto offer_product = [&](const Problem& product) { return with_any_epilogue(product); };
+    if (!quantizes_x(problem)) return offer_product(problem);
+    const Offer fused = entry.offer_quantizing ? entry.offer_quantizing(problem, gpu, breadth) : Offer{};
+    return fused_first(unless_untried(fused, quantized_input::product_of(problem)),
+                       [&] { return quantized_input::offer(problem, entry.x_scales, offer_product); });
+  }
+
+  [[nodiscard]] MoeOffer ask(const MoeProblem& problem) const {
+    return chunked_layer::offer(problem, [&](const MoeProblem& chunk) {
+      const MoeOffer fused =
+          entry.layers.offer ? unless_untried(entry.layers.offer(chunk, gpu, breadth), chunk) : MoeOffer{};
+      Inquiry of_products = *this;
+      // Beside fused layers, the unfused one is only a baseline.
+      if (!fused.candidates.empty()) of_products.breadth = Breadth::default_only;
+      const auto offer_product = [&](const Problem& product) { return of_products.ask(product); };
+      return fused_first(fused, [&] { return unfused_moe::offer(entry.backend, chunk, offer_product); });
+    });
+  }
+};
+
+template <class P>
+BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth breadth, bool passes_over_untried) {
+  if (entry.runs_on_cpu != problem.device.is_cpu()) {
+    return {{}, entry.runs_on_cpu ? "the tensors are on a GPU" : "the tensors are on the CPU"};
+  }
+  if (is_empty(problem.out)) return {{std::make_shared<NoWork<P>>(entry.backend)}, {}};
+  try {
+    const GpuInfo gpu = usable_gpu(problem.device, problem.options);
+    if (!entry.runs_on_cpu && !entry.runs_on(gpu.compute_capability)) {
+      return {{},
+              text("the kernels need compute capability {}, and this card has {}",
+                   dotted(entry.only_compute_capability), dotted(gpu.compute_capability))};
+    }
+    return Inquiry{entry, gpu, breadth, passes_over_untried}.ask(problem);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unavailable) throw;
+    return {{}, error.what()};
+  }
+}
+
+}  // namespace
+
+GpuInfo usable_gpu(Device device, const Options& options) {
+  if (device.is_cpu()) return {};
+  GpuInfo gpu = gpu_info(device);
+  if (options.max_sms > 0) gpu.sm_count = std::min(gpu.sm_count, options.max_sms);
+  return gpu;
+}
+
+Offer offer(Backend backend, const Problem& problem, Breadth breadth) {
+  return offer_of(registration_of(backend), problem, breadth, /*passes_over_untried=*/false);
+}
+
+MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
+  return offer_of(registration_of(backend), problem, breadth, /*passes_over_untried=*/false);
+}
+
+template <class P>
+BasicOffer<P> tried_offer(const Registration& entry, const P& problem) {
+  return offer_of(entry, problem, Breadth::default_only, /*passes_over_untried=*/true);
+}
+
+template Offer tried_offer(const Registration&, const Problem&);
+template MoeOffer tried_offer(const Registration&, const MoeProblem&);
+
+}  // namespace matmill

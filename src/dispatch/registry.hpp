@@ -1,0 +1,55 @@
+// The list of back ends, and all that the dispatcher knows of each.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/candidate.hpp"
+#include "backends/steps/quantize_step.hpp"
+#include "runtime/gpu.hpp"
+
+namespace matmill {
+
+/// What a back end does for one kind of problem. Any member may be null.
+template <class P>
+struct Service {
+  BasicOffer<P> (*offer)(const P&, const GpuInfo&, Breadth) = nullptr;
+  /// To a back end later in the list, should one serve the problem.
+  bool (*expects_to_lose)(const P&, const GpuInfo&) = nullptr;
+  /// Whether no card has yet run the kernels that offer() gives. The automatic choice then takes it for a refusal.
+  bool (*is_untried)(const P&, const GpuInfo&) = nullptr;
+};
+
+struct Registration {
+  Backend backend;
+  bool runs_on_cpu = false;
+  int only_compute_capability = 0;  ///< 0 for every card
+  /// So slow that it takes nothing from a back end that expects to lose.
+  bool is_last_resort = false;
+  /// offer() and is_untried() never see quantize_x. After a refusal they are asked again with the operands copied,
+  /// then without the epilogue.
+  Service<Problem> products;
+  /// Kernels that quantize x themselves. Every back end also serves quantize_x as a step of its own.
+  Offer (*offer_quantizing)(const Problem&, const GpuInfo&, Breadth) = nullptr;
+  ScaleOrder x_scales = ScaleOrder::row_major;
+  /// offer() gives fused layers. Every back end with grouped products also serves the layer unfused.
+  Service<MoeProblem> layers = {};
+  std::vector<KernelSpec> (*default_kernels)(int compute_capability) = nullptr;
+
+  [[nodiscard]] bool runs_on(int compute_capability) const {
+    return !runs_on_cpu && (only_compute_capability == 0 || only_compute_capability == compute_capability);
+  }
+  [[nodiscard]] const Service<Problem>& service(const Problem& /*problem*/) const { return products; }
+  [[nodiscard]] const Service<MoeProblem>& service(const MoeProblem& /*problem*/) const { return layers; }
+};
+
+/// In order of preference.
+std::span<const Registration> registry();
+
+const Registration& registration_of(Backend backend);
+
+/// Like offer(), but as the automatic choice sees it: without the candidates whose kernels no card has run.
+template <class P>
+BasicOffer<P> tried_offer(const Registration& entry, const P& problem);
+
+}  // namespace matmill
