@@ -32,13 +32,14 @@ struct Inquiry {
   const Registration& entry;
   const GpuInfo& gpu;
   Breadth breadth;
-  bool passes_over_untried;
+  bool* passed_over;  ///< set once untried kernels are left out; null to have them too
 
   template <class P>
   [[nodiscard]] BasicOffer<P> unless_untried(BasicOffer<P> offered, const P& problem) const {
     const auto is_untried = entry.service(problem).is_untried;
-    if (offered.candidates.empty() || !passes_over_untried || !is_untried || !is_untried(problem, gpu)) return offered;
-    return {{}, "its kernels for such a problem have not yet run on a GPU, so it takes one only if it is named"};
+    if (offered.candidates.empty() || !passed_over || !is_untried || !is_untried(problem, gpu)) return offered;
+    *passed_over = true;
+    return {};
   }
 
   /// The `fused` candidates and, if there are none or all are wanted, those of `in_steps()`.
@@ -88,7 +89,7 @@ struct Inquiry {
 };
 
 template <class P>
-BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth breadth, bool passes_over_untried) {
+BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth breadth, bool* passed_over = nullptr) {
   if (entry.runs_on_cpu != problem.device.is_cpu()) {
     return {{}, entry.runs_on_cpu ? "the tensors are on a GPU" : "the tensors are on the CPU"};
   }
@@ -100,7 +101,7 @@ BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth brea
               text("the kernels need compute capability {}, and this card has {}",
                    dotted(entry.only_compute_capability), dotted(gpu.compute_capability))};
     }
-    return Inquiry{entry, gpu, breadth, passes_over_untried}.ask(problem);
+    return Inquiry{entry, gpu, breadth, passed_over}.ask(problem);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unavailable) throw;
     return {{}, error.what()};
@@ -117,16 +118,23 @@ GpuInfo usable_gpu(Device device, const Options& options) {
 }
 
 Offer offer(Backend backend, const Problem& problem, Breadth breadth) {
-  return offer_of(registration_of(backend), problem, breadth, /*passes_over_untried=*/false);
+  return offer_of(registration_of(backend), problem, breadth);
 }
 
 MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
-  return offer_of(registration_of(backend), problem, breadth, /*passes_over_untried=*/false);
+  return offer_of(registration_of(backend), problem, breadth);
 }
 
 template <class P>
 BasicOffer<P> tried_offer(const Registration& entry, const P& problem) {
-  return offer_of(entry, problem, Breadth::default_only, /*passes_over_untried=*/true);
+  bool passed_over = false;
+  BasicOffer<P> offered = offer_of(entry, problem, Breadth::default_only, &passed_over);
+  if (passed_over) {
+    offered.refusal = "its own kernels for such a problem have not yet run on a GPU, and are used only if it is named";
+  } else if (!offered.candidates.empty()) {
+    offered.refusal.clear();
+  }
+  return offered;
 }
 
 template Offer tried_offer(const Registration&, const Problem&);

@@ -26,15 +26,16 @@ Choice<P> prefer(std::span<const Registration> entries, const P& problem, const 
     if (reserve && (entry.is_last_resort || loses())) continue;
     const BasicOffer<P> offered = tried_offer(entry, problem);
     const std::string_view title = name(entry.backend);
-    if (offered.candidates.empty()) {
-      notes += text("; {} refused: {}", title, offered.refusal);
-    } else if (reserve) {
-      return {offered.candidates.front(), text("{} is expected to be faster than {}{}", title, reserve->reason, notes)};
-    } else if (loses()) {
-      reserve = Choice<P>{offered.candidates.front(), std::string(title)};
-    } else {
-      return {offered.candidates.front(), text("{} is the fastest back end that serves it{}", title, notes)};
+    const bool serves = !offered.candidates.empty();
+    if (!offered.refusal.empty()) {
+      notes += text("; {} {}: {}", title, serves ? "takes a detour" : "refused", offered.refusal);
     }
+    if (!serves) continue;
+    if (reserve) {
+      return {offered.candidates.front(), text("{} is expected to be faster than {}{}", title, reserve->reason, notes)};
+    }
+    reserve = Choice<P>{offered.candidates.front(), std::string(title)};
+    if (!loses()) break;
   }
   if (!reserve) fail(ErrorCode::unsupported, "no back end serves this problem{}", notes);
   return {reserve->candidate, text("{} is the fastest back end that serves it{}", reserve->reason, notes)};

@@ -49,6 +49,7 @@ std::span<const Registration> registry();
 const Registration& registration_of(Backend backend);
 
 /// Like offer(), but as the automatic choice sees it: without the candidates whose kernels no card has run.
+/// If it left any out, its refusal says so, even beside a candidate that goes another way.
 template <class P>
 BasicOffer<P> tried_offer(const Registration& entry, const P& problem);
 

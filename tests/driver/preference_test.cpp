@@ -63,7 +63,7 @@ TEST(Preference, ALoserGivesWayToAnyLaterBackEndButALoserOrALastResort) {
 TEST(Preference, TheReasonNamesEveryFasterBackEndThatRefused) {
   EXPECT_THAT(reason_with({refuses}, {serves, nullptr, always}, {refuses}),
               AllOf(StartsWith("generic is"), HasSubstr("hopper refused: too odd"),
-                    HasSubstr("mma refused: its kernels for such a problem have not yet run on a GPU")));
+                    HasSubstr("mma refused: its own kernels for such a problem have not yet run on a GPU")));
   EXPECT_THAT([] { reason_with({refuses}, {refuses}, {refuses}, {refuses}); },
               testing::ThrowsMessage<Error>(HasSubstr("generic refused: too odd")));
 }
@@ -76,6 +76,7 @@ TEST(Preference, AnUntriedLayoutIsCopiedToOneThatHasRun) {
   EXPECT_THAT(choice_among({hopper}, spec).candidate->config(), Not(HasSubstr("copied")));
   spec.w.transposed = true;
   EXPECT_THAT(choice_among({hopper}, spec).candidate->config(), HasSubstr("w copied first"));
+  EXPECT_THAT(choice_among({hopper}, spec).reason, HasSubstr("hopper takes a detour: its own kernels"));
 }
 
 TEST(Preference, UntriedKernelsAreNotReachedThroughStepsOrLayers) {
