@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "core/problem.hpp"
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
 #include "dispatch/registry.hpp"
@@ -22,7 +23,9 @@ Choice<P> prefer(std::span<const Registration> entries, const P& problem, const 
   for (const Registration& entry : entries) {
     if (problem.device.is_cpu() ? !entry.runs_on_cpu : !entry.runs_on(gpu.compute_capability)) continue;
     const auto expects_to_lose = entry.service(problem).expects_to_lose;
-    const auto loses = [&] { return expects_to_lose != nullptr && expects_to_lose(problem, gpu); };
+    const auto loses = [&] {
+      return expects_to_lose != nullptr && !is_empty(problem.out) && expects_to_lose(problem, gpu);
+    };
     if (reserve && (entry.is_last_resort || loses())) continue;
     const BasicOffer<P> offered = tried_offer(entry, problem);
     const std::string_view title = name(entry.backend);

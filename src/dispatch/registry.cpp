@@ -20,13 +20,17 @@
 namespace matmill {
 namespace {
 
+bool holds_for_a_product(bool (*holds)(const Problem&, const GpuInfo&), const MoeProblem& layer, const GpuInfo& gpu) {
+  Arena arena;
+  const LayerPlan plan(layer, arena, Gatherer::step);
+  return holds(plan.gate_up(), gpu) || holds(plan.down(), gpu);
+}
+
 /// The switch for Hopper's kernels that no card has run. Take a line out once `matmill check` has passed on one.
 bool is_untried_on_hopper(const Problem& /*product*/, const GpuInfo& /*gpu*/) { return false; }
 
 bool is_untried_on_hopper(const MoeProblem& layer, const GpuInfo& gpu) {
-  Arena arena;
-  const LayerPlan plan(layer, arena, Gatherer::step);
-  return is_untried_on_hopper(plan.gate_up(), gpu) || is_untried_on_hopper(plan.down(), gpu);
+  return holds_for_a_product(is_untried_on_hopper, layer, gpu);
 }
 
 bool cublaslt_emulates(const Problem& problem) {
@@ -36,16 +40,19 @@ bool cublaslt_emulates(const Problem& problem) {
 }
 
 bool hopper_loses(const Problem& problem, const GpuInfo& gpu) {
-  if (problem.options.batch_invariant || is_empty(problem.out) || is_grouped(problem)) return false;
+  if (problem.options.batch_invariant || is_grouped(problem)) return false;
   const Problem product = quantized_input::product_of(problem);
   // cuBLASLt's kernels for matrices that are not aligned are several times slower than its others.
   return !staged_operands::has_awkward_matrix(product) && !hopper::beats_cublaslt(product, gpu) &&
          !cublaslt_emulates(product);
 }
 
-template <class P>
-bool mma_loses(const P& problem, const GpuInfo& gpu) {
-  return !mma::leads(problem, gpu);
+bool mma_loses(const Problem& problem, const GpuInfo& gpu) {
+  return !mma::leads(problem, gpu) || cublaslt::leads_on_blackwell(quantized_input::product_of(problem), gpu);
+}
+
+bool mma_loses(const MoeProblem& layer, const GpuInfo& gpu) {
+  return !mma::leads(layer, gpu) || holds_for_a_product(cublaslt::leads_on_blackwell, layer, gpu);
 }
 
 /// Of the products that `hopper` refuses, none has run on `mma`. On other cards it is that or a far slower way.
@@ -66,7 +73,7 @@ constexpr std::array kRegistry = {
     Registration{.backend = Backend::cublaslt,
                  .products = {cublaslt::offer},
                  .x_scales = ScaleOrder::column_major,
-                 .default_kernels = [](int) { return cublaslt::default_kernels(); }},
+                 .default_kernels = cublaslt::default_kernels},
     Registration{.backend = Backend::generic,
                  .is_last_resort = true,
                  .products = {[](const Problem& p, const GpuInfo&, Breadth) { return generic::offer(p); }},

@@ -14,7 +14,7 @@ namespace matmill {
 template <class P>
 struct Service {
   BasicOffer<P> (*offer)(const P&, const GpuInfo&, Breadth) = nullptr;
-  /// To a back end later in the list, should one serve the problem.
+  /// To a back end later in the list, should one serve the problem. The output is not empty.
   bool (*expects_to_lose)(const P&, const GpuInfo&) = nullptr;
   /// Whether no card has yet run the kernels that offer() gives. The automatic choice then takes it for a refusal.
   bool (*is_untried)(const P&, const GpuInfo&) = nullptr;

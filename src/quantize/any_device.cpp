@@ -163,8 +163,6 @@ std::vector<KernelSpec> pack_kernels() {
   return list.specs;
 }
 
-std::vector<KernelSpec> swizzle_kernels() { return {spec_of(typeid(kernels::JobKernel<kernels::Swizzle>))}; }
-
 std::vector<KernelSpec> default_kernels() {
   KernelList list;
   for (const Encoding encoding : kEncodings) {

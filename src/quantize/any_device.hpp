@@ -53,7 +53,6 @@ std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& tar
                                          const QuantizeOptions& options = {}, const GroupIndex& owners = {});
 std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& target, Scales scales);
 std::vector<KernelSpec> pack_kernels();
-std::vector<KernelSpec> swizzle_kernels();
 
 /// The general kernels, and the fast ones for bf16.
 std::vector<KernelSpec> default_kernels();

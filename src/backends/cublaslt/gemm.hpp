@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/library_groups.cuh"
 #include "matmill/tensor.hpp"
 
 namespace matmill::cublaslt {
@@ -39,8 +40,10 @@ struct Gemm {
   Matrix x;
   Matrix w;
   Matrix out;  ///< row-major
+  /// If it has any, the sizes above are means, and each pointer is to one of its arrays. It has alpha and beta too.
+  kernels::GroupTable groups = {};
   bool has_bias = false;
-  View bias;  ///< contiguous and 16-byte aligned
+  View bias = {};  ///< contiguous and 16-byte aligned
   bool has_device_alpha = false;
   const float* alpha_and_beta = nullptr;
   bool accumulate = false;  ///< beta is 1; never with a device alpha
@@ -67,6 +70,12 @@ constexpr bool fails_at_span(std::int32_t algorithm_id, const Gemm& gemm) {
     return matrix.leading_dimension * (matrix.row_major ? rows : gemm.k) > INT32_MAX;
   };
   return algorithm_id == 68 && (is_wide(gemm.w, gemm.n) || is_wide(gemm.x, gemm.m));
+}
+
+/// Whether an algorithm may corrupt a grouped NVFP4 product, as those whose stages are 768 deep do on some cards from
+/// cuBLASLt 13.7 on.
+constexpr bool corrupts_groups(std::uint32_t stages_id, const Gemm& gemm) {
+  return stages_id == 38 && gemm.groups.count > 0 && gemm.w.scale_mode == ScaleMode::nvfp4;
 }
 
 }  // namespace matmill::cublaslt

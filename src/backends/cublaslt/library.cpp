@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <type_traits>
 
 #include "backends/cublaslt/cublaslt.hpp"
@@ -17,6 +18,19 @@ namespace {
 
 constexpr int kMostAlgorithms = 8;
 constexpr std::uint64_t kWorkspaceLimit = std::uint64_t{32} << 20;  // what NVIDIA advises, and PyTorch gives, on Hopper
+
+// The grouped mode is later than the oldest headers that build this, so its names are declared here.
+constexpr auto kAlphaBatchStride = static_cast<cublasLtMatmulDescAttributes_t>(39);
+constexpr auto kBetaBatchStride = static_cast<cublasLtMatmulDescAttributes_t>(40);
+// The headers call these three uint32_t, but the library takes only 64 bits.
+constexpr auto kMeanDepth = static_cast<cublasLtMatmulPreferenceAttributes_t>(13);
+constexpr auto kMeanRowsOfD = static_cast<cublasLtMatmulPreferenceAttributes_t>(14);
+constexpr auto kMeanColsOfD = static_cast<cublasLtMatmulPreferenceAttributes_t>(15);
+using CreateGroupedLayout = cublasStatus_t(cublasLtMatrixLayout_t*, cudaDataType_t, int groups, const void* rows,
+                                           const void* cols, const void* leading_dimensions);
+
+using Addresses = kernels::GroupTable::Addresses;
+using Sizes = kernels::GroupTable::Sizes;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name
 #define MATMILL_BOUND(member, symbol) decltype(&symbol) member = bound<decltype(symbol)>(#symbol)
@@ -47,6 +61,9 @@ class Api {
   MATMILL_BOUND(heuristic, cublasLtMatmulAlgoGetHeuristic);
   MATMILL_BOUND(get_config, cublasLtMatmulAlgoConfigGetAttribute);
   MATMILL_BOUND(matmul, cublasLtMatmul);
+  /// Null in an older version.
+  CreateGroupedLayout* create_grouped_layout =
+      reinterpret_cast<CreateGroupedLayout*>(library_.find("cublasLtGroupedMatrixLayoutCreate"));
 };
 
 #undef MATMILL_BOUND
@@ -136,6 +153,32 @@ Owned<cublasLtMatrixLayout_t> make_layout(const Matrix& matrix, std::int64_t bat
   return owned;
 }
 
+Owned<cublasLtMatrixLayout_t> make_layout(const Matrix& matrix, const kernels::GroupTable& groups, Sizes rows,
+                                          Sizes cols, Sizes leading) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  check(api().create_grouped_layout(&layout, library_type(matrix.type), groups.count,
+                                    groups[matrix.row_major ? cols : rows], groups[matrix.row_major ? rows : cols],
+                                    groups[leading]),
+        "cublasLtGroupedMatrixLayoutCreate");
+  return {layout, api().destroy_layout};
+}
+
+struct Layouts {
+  Owned<cublasLtMatrixLayout_t> w;
+  Owned<cublasLtMatrixLayout_t> x;
+  Owned<cublasLtMatrixLayout_t> out;
+};
+
+Layouts make_layouts(const Gemm& gemm) {
+  using enum Sizes;
+  if (gemm.groups.count > 0) {
+    return {make_layout(gemm.w, gemm.groups, n, k, w_leading), make_layout(gemm.x, gemm.groups, m, k, x_leading),
+            make_layout(gemm.out, gemm.groups, m, n, out_leading)};
+  }
+  return {make_layout(gemm.w, gemm.batches, gemm.n, gemm.k), make_layout(gemm.x, gemm.batches, gemm.m, gemm.k),
+          make_layout(gemm.out, gemm.batches, gemm.m, gemm.n)};
+}
+
 /// out^T = w * x^T: w is the library's A and x its B. Null if this version of the library lacks a setting.
 Owned<cublasLtMatmulDesc_t> make_operation(const Gemm& gemm) {
   cublasLtMatmulDesc_t operation = nullptr;
@@ -151,7 +194,12 @@ Owned<cublasLtMatmulDesc_t> make_operation(const Gemm& gemm) {
   if (!gemm.x.row_major) set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
   if (gemm.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
   if (gemm.sm_target > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, gemm.sm_target);
-  if (gemm.has_device_alpha) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+  if (gemm.has_device_alpha || gemm.groups.count > 0)
+    set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+  if (gemm.groups.count > 0) {  // alpha and beta are then arrays of pointers
+    set(kAlphaBatchStride, std::int64_t{1});
+    set(kBetaBatchStride, std::int64_t{1});
+  }
   if (gemm.w.scale_mode != ScaleMode::none && gemm.w.scale_mode != ScaleMode::scalar) {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, library_mode(gemm.w.scale_mode));
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, library_mode(gemm.x.scale_mode));
@@ -174,6 +222,7 @@ Owned<cublasLtMatmulDesc_t> make_operation(const Gemm& gemm) {
 Gemm with_stand_in_pointers(Gemm gemm) {
   void* const aligned_to_16 = reinterpret_cast<void*>(0x10010);  // NOLINT(performance-no-int-to-ptr)
   gemm.x.scales = gemm.w.scales = gemm.bias.data = aligned_to_16;
+  gemm.groups.address = reinterpret_cast<std::uint64_t>(aligned_to_16);
   return gemm;
 }
 
@@ -202,18 +251,14 @@ struct Operation::Descriptors {
   cublasLtHandle_t handle;
   Gemm gemm;
   Owned<cublasLtMatmulDesc_t> operation;
-  Owned<cublasLtMatrixLayout_t> w;
-  Owned<cublasLtMatrixLayout_t> x;
-  Owned<cublasLtMatrixLayout_t> out;
+  Layouts layouts;
 
   [[nodiscard]] std::vector<Algorithm> ask(cublasLtReductionScheme_t reductions) const;
 };
 
 Operation::Operation(Device device, const Gemm& gemm)
     : descriptors_(new Descriptors{handle_of(device), gemm, make_operation(with_stand_in_pointers(gemm)),
-                                   make_layout(gemm.w, gemm.batches, gemm.n, gemm.k),
-                                   make_layout(gemm.x, gemm.batches, gemm.m, gemm.k),
-                                   make_layout(gemm.out, gemm.batches, gemm.m, gemm.n)}) {}
+                                   make_layouts(with_stand_in_pointers(gemm))}) {}
 
 Operation::~Operation() = default;
 
@@ -230,7 +275,13 @@ std::vector<Algorithm> Operation::Descriptors::ask(cublasLtReductionScheme_t red
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, gemm.x.alignment);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, gemm.out.alignment);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, gemm.out.alignment);
+  if (gemm.groups.count > 0) {
+    set(kMeanRowsOfD, gemm.n);
+    set(kMeanColsOfD, gemm.m);
+    set(kMeanDepth, gemm.k);
+  }
 
+  const auto& [w, x, out] = layouts;
   std::array<cublasLtMatmulHeuristicResult_t, kMostAlgorithms> results{};
   int count = 0;
   const cublasStatus_t status = api().heuristic(handle, operation.get(), w.get(), x.get(), out.get(), out.get(),
@@ -244,7 +295,9 @@ std::vector<Algorithm> Operation::Descriptors::ask(cublasLtReductionScheme_t red
   for (int i = 0; i < count; ++i) {
     const cublasLtMatmulHeuristicResult_t& result = results[i];
     if (result.state != CUBLAS_STATUS_SUCCESS) continue;
-    if (may_drop_tail(gemm.k, setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM))) continue;
+    const auto splits = setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+    if (gemm.groups.count > 0 ? splits > 1 : may_drop_tail(gemm.k, splits)) continue;  // a group's k may be any
+    if (corrupts_groups(setting<std::uint32_t>(result.algo, CUBLASLT_ALGO_CONFIG_STAGES_ID), gemm)) continue;
     const auto id = setting<std::int32_t>(result.algo, CUBLASLT_ALGO_CONFIG_ID);
     if ((gemm.has_bias && gemm.out.type != DType::f32 && rounds_before_bias(id)) || fails_at_span(id, gemm)) continue;
     usable.push_back(
@@ -265,15 +318,25 @@ void Operation::launch(const Gemm& gemm, const Algorithm& algorithm, void* works
   // Bias and scale pointers live in the descriptor, so a call that has any makes its own.
   const bool has_pointers = gemm.has_bias || gemm.w.scale_mode != ScaleMode::none;
   const auto own = has_pointers ? make_operation(gemm) : Owned<cublasLtMatmulDesc_t>(nullptr, nullptr);
-  const float* alpha = gemm.has_device_alpha ? gemm.alpha_and_beta : host_alpha_and_beta.data();
+  const bool grouped = gemm.groups.count > 0;  // and the addresses of groups' sizes in the layouts
+  const auto own_layouts = grouped ? std::optional(make_layouts(gemm)) : std::nullopt;
+  const auto& [w, x, out] = grouped ? *own_layouts : shared.layouts;
+  const float* factors = gemm.has_device_alpha ? gemm.alpha_and_beta : host_alpha_and_beta.data();
+  const void* alpha = grouped ? static_cast<const void*>(gemm.groups[Addresses::alpha]) : factors;
+  const void* beta = grouped ? static_cast<const void*>(gemm.groups[Addresses::beta]) : factors + 1;
   const auto algo = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm.opaque);
   const cublasStatus_t status =
-      api().matmul(shared.handle, has_pointers ? own.get() : shared.operation.get(), alpha, gemm.w.data, shared.w.get(),
-                   gemm.x.data, shared.x.get(), alpha + 1, gemm.out.data, shared.out.get(), gemm.out.data,
-                   shared.out.get(), &algo, algorithm.workspace_bytes == 0 ? nullptr : workspace,
-                   algorithm.workspace_bytes, static_cast<cudaStream_t>(stream));
+      api().matmul(shared.handle, has_pointers ? own.get() : shared.operation.get(), alpha, gemm.w.data, w.get(),
+                   gemm.x.data, x.get(), beta, gemm.out.data, out.get(), gemm.out.data, out.get(), &algo,
+                   algorithm.workspace_bytes == 0 ? nullptr : workspace, algorithm.workspace_bytes,
+                   static_cast<cudaStream_t>(stream));
   if (status == CUBLAS_STATUS_SUCCESS) return;
   check(status, text("cublasLtMatmul for {}x{}x{} with {}", gemm.m, gemm.n, gemm.k, algorithm.name).c_str());
+}
+
+bool has_groups_of(ScaleMode mode) {
+  return api().create_grouped_layout != nullptr &&
+         api().get_version() >= (mode == ScaleMode::nvfp4 ? 130400U : 130300U);
 }
 
 bool has_fp8_arithmetic(const Problem& problem) {

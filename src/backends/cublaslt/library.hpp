@@ -19,6 +19,9 @@ struct Algorithm {
   std::string name;
 };
 
+/// Whether the loaded version multiplies groups of such operands.
+bool has_groups_of(ScaleMode mode);
+
 /// The library's descriptors for every Gemm that differs from one only in its pointers. Thread-safe.
 class Operation {
  public:

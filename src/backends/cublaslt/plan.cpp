@@ -37,23 +37,8 @@ std::uint32_t alignment_of(const View& view, int64_t batches) {
   return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(view.data) | step | kMostAlignment);
 }
 
-/// Along the contiguous axis.
-bool has_whole_vectors(const Tensor& tensor) {
-  const Matrix matrix = as_matrix(tensor);
-  const int64_t per_vector = kVectorBytes * 8 / bits_of(matrix.type);
-  return !tensor.packed && matrix.leading_dimension != 0 && matrix.alignment >= kVectorBytes &&
-         matrix.leading_dimension % per_vector == 0 && (matrix.row_major ? tensor.cols : tensor.rows) % per_vector == 0;
-}
-
-/// What FP8 and FP4 products ask of every matrix.
-bool has_vector_rows(const Tensor& tensor) { return as_matrix(tensor).row_major && has_whole_vectors(tensor); }
-
 bool has_fp8_blocks(const Tensor& tensor) {
   return has_block_scales(tensor.encoding) && tensor.scales.type == DType::f32;
-}
-
-bool both_e5m2(const Problem& problem) {
-  return problem.x.values.type == DType::e5m2 && problem.w.values.type == DType::e5m2;
 }
 
 bool either_is(const Problem& problem, Encoding encoding) {
@@ -92,8 +77,8 @@ std::optional<Plan> fp8_plan(const Problem& problem, const Route& route, int com
   const bool blocks = has_fp8_blocks(problem.x);
   const bool rows = either_is(problem, Encoding::fp8_row);
   const bool card_can = route.arithmetic == Arithmetic::unscaled ? rows && compute_capability >= 89
-                        : blocks                                 ? compute_capability == 90
-                                                                 : compute_capability >= (rows ? 90 : 89);
+                        : blocks || rows                         ? compute_capability == 90
+                                                                 : compute_capability >= 89;
   if (!card_can || both_e5m2(problem) || route.batched) return std::nullopt;
   Plan plan;
   plan.x = fp8_operand(problem, problem.x, route, blocks ? 4 : 1);
@@ -103,14 +88,17 @@ std::optional<Plan> fp8_plan(const Problem& problem, const Route& route, int com
 }
 
 /// For Blackwell's tensor cores.
-std::optional<Plan> block_scaled_plan(const Problem& problem, const Route& route, int compute_capability,
-                                      ScaleMode mode) {
-  if (compute_capability < 100 || route.repack || route.batched || both_e5m2(problem) || !has_vector_rows(problem.x) ||
-      !has_vector_rows(problem.w) || problem.w.rows % 4 != 0 || problem.w.cols % 32 != 0) {
+std::optional<Plan> block_scaled_plan(const Problem& problem, const Route& route, int compute_capability) {
+  const ScaleMode mode = block_scale_mode(problem);
+  if (mode == ScaleMode::none || compute_capability < 100 || route.repack || route.batched || both_e5m2(problem) ||
+      !can_stage_blocks(problem)) {
     return std::nullopt;
   }
   const auto operand = [mode](const Tensor& tensor) {
-    return OperandPlan{.type = tensor.values.type, .scale_mode = mode, .late_scale = has_outer_scale(tensor.encoding)};
+    return OperandPlan{.values = copies_blocks(tensor) ? Staging::copy : Staging::none,
+                       .type = tensor.values.type,
+                       .scale_mode = mode,
+                       .late_scale = has_outer_scale(tensor.encoding)};
   };
   Plan plan;
   plan.x = operand(problem.x);
@@ -152,9 +140,7 @@ std::optional<Plan> operand_plans(const Problem& problem, const Route& route, in
   if (multiplies_in_fp8(format) && is_fp8(problem.w.encoding)) return fp8_plan(problem, route, compute_capability);
   if (route.arithmetic != Arithmetic::native) return std::nullopt;
   if (problem.w.encoding == Encoding::plain) return plain_plan(problem, route);
-  if (format == Format::nvfp4) return block_scaled_plan(problem, route, compute_capability, ScaleMode::nvfp4);
-  if (format == Format::mxfp8) return block_scaled_plan(problem, route, compute_capability, ScaleMode::mxfp8);
-  return std::nullopt;
+  return block_scaled_plan(problem, route, compute_capability);
 }
 
 /// Whether one alpha per call covers the operand's late scale.
@@ -289,6 +275,35 @@ Matrix as_matrix(const Tensor& tensor) {
   }
   if (matrix.leading_dimension > std::numeric_limits<std::int32_t>::max()) matrix.leading_dimension = 0;
   return matrix;
+}
+
+bool has_whole_vectors(const Tensor& tensor) {
+  const Matrix matrix = as_matrix(tensor);
+  const int64_t per_vector = kVectorBytes * 8 / bits_of(matrix.type);
+  return !tensor.packed && matrix.leading_dimension != 0 && matrix.alignment >= kVectorBytes &&
+         matrix.leading_dimension % per_vector == 0 && (matrix.row_major ? tensor.cols : tensor.rows) % per_vector == 0;
+}
+
+bool has_vector_rows(const Tensor& tensor) { return as_matrix(tensor).row_major && has_whole_vectors(tensor); }
+
+bool both_e5m2(const Problem& problem) {
+  return problem.x.values.type == DType::e5m2 && problem.w.values.type == DType::e5m2;
+}
+
+ScaleMode block_scale_mode(const Problem& problem) {
+  const Format format = format_of(problem);
+  return format == Format::nvfp4 ? ScaleMode::nvfp4 : format == Format::mxfp8 ? ScaleMode::mxfp8 : ScaleMode::none;
+}
+
+bool can_stage_blocks(const Problem& problem) {
+  const Tensor& w = problem.w;
+  return has_vector_rows(problem.x) && (w.packed ? is_aligned(w.values.data, kVectorBytes) : has_vector_rows(w)) &&
+         w.rows % 4 == 0 && w.cols % 32 == 0;
+}
+
+int64_t rows_per_weight(const Problem& problem) {
+  if (problem.groups.divides_k) return ceil_div(problem.x.cols, problem.out.batches);
+  return ceil_div(problem.x.rows * problem.out.batches, problem.w.batches);
 }
 
 Problem simplified(const Problem& problem) {

@@ -61,4 +61,21 @@ std::string summary(const Problem& problem, const Plan& plan);
 /// The library's description of a strided matrix. Its leading dimension is 0 if there is none.
 Matrix as_matrix(const Tensor& tensor);
 
+/// Whether the lines along its contiguous axis are whole 16 bytes, and aligned to as many.
+bool has_whole_vectors(const Tensor& tensor);
+/// What FP8 and FP4 products ask of every matrix: those lines are its rows.
+bool has_vector_rows(const Tensor& tensor);
+/// The library has no such product.
+bool both_e5m2(const Problem& problem);
+
+/// On Blackwell; none for a format that it does not scale by blocks.
+ScaleMode block_scale_mode(const Problem& problem);
+/// Whether kernels::StageBlocks can read both operands.
+bool can_stage_blocks(const Problem& problem);
+/// Whether it copies such an operand's codes too: to unpack them, or to give them the signs of E4M3 scales.
+inline bool copies_blocks(const Tensor& tensor) { return tensor.packed || tensor.scales.type == DType::e4m3; }
+
+/// The mean number of tokens that meet one weight, or that are summed for its gradient.
+std::int64_t rows_per_weight(const Problem& problem);
+
 }  // namespace matmill::cublaslt

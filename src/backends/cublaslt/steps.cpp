@@ -8,6 +8,8 @@ namespace matmill::cublaslt {
 namespace {
 
 using kernels::PaddedCopy;
+using kernels::SegmentTiles;
+using kernels::StageBlocks;
 
 void advance_bytes(void*& pointer, int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): operands are null while a plan is only looked at
@@ -18,7 +20,36 @@ void advance(View& view, int64_t batch, int64_t row, int64_t col) {
   advance_bytes(view.data, element_offset(view, batch, row, col) * bits_of(view.type) / 8);
 }
 
-/// `row` is a multiple of 128, and several batches come only with all their rows. One batch stands for any.
+Tensor staged_values(const Tensor& operand, const OperandPlan& plan, int64_t k_multiple, void* data) {
+  return staged(data, plan.type, operand.batches, round_up(operand.rows, plan.row_multiple),
+                round_up(operand.cols, k_multiple));
+}
+
+/// From one batch of FP8 scales to the library's layout.
+PaddedCopy scale_copy(const Tensor& operand, const OperandPlan& plan, void* target) {
+  const View& scales = operand.scales;
+  const int64_t cols = scale_cols(operand);
+  if (plan.scale_mode == ScaleMode::scalar) return {scales, 1, 1, 1, target, 1, 1};
+  if (plan.scale_mode == ScaleMode::per_block) {
+    return {scales, 1, scale_rows(operand), cols, target, scale_rows(operand), round_up(cols, 4)};
+  }
+  const int64_t row_step = has_batch_scale(operand.encoding) ? 0 : scales.row_stride;
+  const View turned = {scales.data, scales.type, 0, scales.col_stride, row_step};
+  return {turned, 1, cols, operand.rows, target, cols, round_up(operand.rows, plan.row_multiple)};
+}
+
+std::size_t staged_scale_bytes(const Tensor& operand, const OperandPlan& plan) {
+  if (is_swizzled(plan.scale_mode))
+    return ceil_div(operand.rows, SegmentTiles::kRows) * StageBlocks::tile_bytes(operand);
+  const PaddedCopy copy = scale_copy(operand, plan, nullptr);
+  return static_cast<std::size_t>(copy.padded_rows * copy.padded_cols) * sizeof(float);
+}
+
+/// The operand for the kernels that apply outer scales: plain, if the scales are dealt with elsewhere.
+Tensor late_scales(const Tensor& operand, const OperandPlan& plan) { return plan.late_scale ? operand : Tensor{}; }
+
+}  // namespace
+
 Tensor slice(Tensor tensor, int64_t batch, int64_t batches, int64_t row, int64_t rows) {
   if (tensor.batches == 1) {
     batch = 0;
@@ -40,7 +71,6 @@ Tensor slice(Tensor tensor, int64_t batch, int64_t batches, int64_t row, int64_t
   return tensor;
 }
 
-/// Dense rows of whole 16-byte vectors.
 Tensor staged(void* data, DType type, int64_t batches, int64_t rows, int64_t cols) {
   const int64_t row_stride = round_up(cols, 128 / bits_of(type));
   Tensor tensor;
@@ -51,38 +81,9 @@ Tensor staged(void* data, DType type, int64_t batches, int64_t rows, int64_t col
   return tensor;
 }
 
-Tensor staged_values(const Tensor& operand, const OperandPlan& plan, int64_t k_multiple, void* data) {
-  return staged(data, plan.type, operand.batches, round_up(operand.rows, plan.row_multiple),
-                round_up(operand.cols, k_multiple));
-}
-
 std::size_t bytes_of(const Tensor& dense) {
   return static_cast<std::size_t>(dense.batches * dense.values.batch_stride * bits_of(dense.values.type) / 8);
 }
-
-/// From one batch of FP8 scales to the library's layout.
-PaddedCopy scale_copy(const Tensor& operand, const OperandPlan& plan, void* target) {
-  const View& scales = operand.scales;
-  const int64_t cols = scale_cols(operand);
-  if (plan.scale_mode == ScaleMode::scalar) return {scales, 1, 1, 1, target, 1, 1};
-  if (plan.scale_mode == ScaleMode::per_block) {
-    return {scales, 1, scale_rows(operand), cols, target, scale_rows(operand), round_up(cols, 4)};
-  }
-  const int64_t row_step = has_batch_scale(operand.encoding) ? 0 : scales.row_stride;
-  const View turned = {scales.data, scales.type, 0, scales.col_stride, row_step};
-  return {turned, 1, cols, operand.rows, target, cols, round_up(operand.rows, plan.row_multiple)};
-}
-
-std::size_t staged_scale_bytes(const Tensor& operand, const OperandPlan& plan) {
-  if (is_swizzled(plan.scale_mode)) return quantizing::swizzled_scale_bytes(operand);
-  const PaddedCopy copy = scale_copy(operand, plan, nullptr);
-  return static_cast<std::size_t>(copy.padded_rows * copy.padded_cols) * sizeof(float);
-}
-
-/// The operand for the kernels that apply outer scales: plain, if the scales are dealt with elsewhere.
-Tensor late_scales(const Tensor& operand, const OperandPlan& plan) { return plan.late_scale ? operand : Tensor{}; }
-
-}  // namespace
 
 Pieces::Pieces(const Problem& problem, const Plan& plan, void* workspace)
     : problem_(problem),
@@ -128,21 +129,22 @@ Matrix Pieces::stage(const Tensor& operand, const OperandPlan& plan, const Regio
                      bool fresh, Steps& steps) const {
   const auto add_copy = [&](const PaddedCopy& copy) { steps.copies.copies[steps.copies.count++] = copy; };
   Matrix matrix = as_matrix(operand);
-  if (plan.values != Staging::none) {
-    const Tensor target = staged_values(operand, plan, plan_.k_multiple, regions.values);
-    matrix = as_matrix(target);
-    if (fresh && plan.values == Staging::copy) {
+  const Tensor target =
+      plan.values == Staging::none ? Tensor{} : staged_values(operand, plan, plan_.k_multiple, regions.values);
+  if (plan.values != Staging::none) matrix = as_matrix(target);
+  if (fresh && is_swizzled(plan.scale_mode)) {
+    const GroupIndex whole = {IndexKind::none, nullptr, 1, static_cast<int32_t>(operand.rows)};
+    steps.blocks[side] = {operand, SegmentTiles::of(whole, operand.cols), target.values,
+                          static_cast<uint8_t*>(regions.scales)};
+  } else if (fresh) {
+    if (plan.values == Staging::copy) {
       add_copy({operand.values, operand.batches, operand.rows, operand.cols, regions.values, target.rows,
                 target.values.row_stride});
-    } else if (fresh) {
+    } else if (plan.values == Staging::decode) {
       steps.decodes[side] = {operand, target,
                              plan.late_scale ? quantizing::Scales::blocks_only : quantizing::Scales::all};
     }
-  }
-  if (fresh && plan.stage_scales && is_swizzled(plan.scale_mode)) {
-    steps.swizzles[side] = {operand, regions.scales};
-  } else if (fresh && plan.stage_scales) {
-    add_copy(scale_copy(operand, plan, regions.scales));
+    if (plan.stage_scales) add_copy(scale_copy(operand, plan, regions.scales));
   }
   if (plan.values == Staging::none) matrix.alignment = plan.alignment;  // a staged copy's follows from its batch stride
   matrix.scale_mode = plan.scale_mode;

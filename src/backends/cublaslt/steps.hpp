@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/cublaslt/plan.hpp"
+#include "kernels/stage_blocks.cuh"
 #include "kernels/staging.cuh"
 #include "quantize/any_device.hpp"
 
@@ -17,16 +18,18 @@ struct Decode {
   quantizing::Scales scales;
 };
 
-struct Swizzle {
-  Tensor source;
-  void* target;
-};
+/// `row` is a multiple of 128, and several batches come only with all their rows. One batch stands for any.
+Tensor slice(Tensor tensor, std::int64_t batch, std::int64_t batches, std::int64_t row, std::int64_t rows);
+
+/// Dense rows of whole 16-byte vectors.
+Tensor staged(void* data, DType type, std::int64_t batches, std::int64_t rows, std::int64_t cols);
+std::size_t bytes_of(const Tensor& dense);
 
 /// In the order of launching. An operand that the piece before has left in the workspace has no steps.
 struct Steps {
   std::optional<kernels::WriteAlpha::Params> alpha;
   std::array<std::optional<Decode>, 2> decodes;
-  std::array<std::optional<Swizzle>, 2> swizzles;
+  std::array<std::optional<kernels::StageBlocks::Params>, 2> blocks;
   kernels::StageOperands::Params copies{};
   Extent extent;
   Gemm gemm;
