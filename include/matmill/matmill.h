@@ -207,7 +207,8 @@ typedef struct matmill_moe_problem {
   const float* activation_amax;
   const int32_t *gate_up_order, *down_order;
   int32_t weights_on_input;
-  int32_t reserved[1];
+  int16_t fp8_activations;
+  int16_t reserved[1];
 } matmill_moe_problem;
 
 typedef struct matmill_context {

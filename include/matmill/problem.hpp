@@ -35,6 +35,8 @@ enum class Format : std::int32_t {
   mxfp4_a16,
   mxfp8,
   mxfp8_a16,
+  int4_a8,
+  mxfp4_a8,
 };
 
 enum class Backend : std::int32_t {
@@ -138,6 +140,8 @@ struct MoeProblem {
   /// [experts, hidden] and [experts, intermediate]; entries are clamped to the row.
   const std::int32_t* gate_up_order = nullptr;
   const std::int32_t* down_order = nullptr;
+  /// For int4 and mxfp4 weights: quantize x and the intermediate to fp8-row, so the formats are int4-a8 and mxfp4-a8.
+  bool fp8_activations = false;
 };
 
 /// What one call may use. The CPU ignores both parts.

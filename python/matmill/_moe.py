@@ -49,7 +49,7 @@ def moe(
         weights_on_input: topk_weights multiply each expert's input, and not its output.
         activation_amax: float32 [2]: static scales for fp8-tensor or fp8-row, as linear()'s x_amax, for x and then
             for the intermediate.
-        format: An FP8 format quantizes x and the intermediate too; without one, the products are weight-only.
+        format: An FP8 or -a8 format quantizes x and the intermediate too; without one, the products are weight-only.
     """
     flags = batch_invariant, constant_weights, fast_accumulation
     gate_up_order = down_order = None

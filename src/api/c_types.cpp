@@ -190,7 +190,8 @@ MoeProblem from_c(const matmill_moe_problem& problem) {
           .weights_on_input = problem.weights_on_input != 0,
           .activation_amax = problem.activation_amax,
           .gate_up_order = problem.gate_up_order,
-          .down_order = problem.down_order};
+          .down_order = problem.down_order,
+          .fp8_activations = problem.fp8_activations != 0};
 }
 
 MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& call) {

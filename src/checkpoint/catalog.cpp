@@ -12,6 +12,7 @@ LoadedWeight load_codes(Layer& layer, const std::string& codes_name) {
             layer.prefix());
     return method == "gptq" ? load_gptq(layer) : load_awq(layer);
   }
+  if (codes_name == "weight" && holds_int4_bytes(layer)) return load_int4_bytes(layer);
   const bool is_integer = codes_name == "weight_packed" && layer.at(codes_name).dtype == "I32";
   return is_integer ? load_compressed_int4(layer) : load_float_codes(layer, codes_name);
 }

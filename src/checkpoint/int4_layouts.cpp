@@ -1,4 +1,5 @@
 // The INT4 layouts: compressed-tensors, GPTQ and AWQ. Each packs eight codes in a word, along its own axis.
+// Beside FP8 activations, compressed-tensors may keep a signed byte for each code instead.
 #include <algorithm>
 #include <numeric>
 
@@ -187,13 +188,13 @@ uint32_t gptq_offset(const Layer& layer, const Array& zeros, const Groups& group
   return version == "gptq" ? kOnes : 0;
 }
 
-}  // namespace
+bool are_signed_nibbles(const Array& array) {
+  return std::ranges::all_of(array.bytes, [](signed char value) { return value >= -8 && value < 8; });
+}
 
-LoadedWeight load_compressed_int4(Layer& layer) {
-  const Shape shape = compressed_shape(layer);
+template <class Code>
+LoadedWeight assemble_compressed(Layer& layer, const Shape& shape, Code code) {
   const int64_t rows = shape[0];
-  require_four_bits(layer, shape[1], layer.at("weight_packed").shape[1]);
-  const Array& codes = layer.at("weight_packed", "I32", {rows, ceil_div(shape[1], 8)});
   const Array& stored_scales = layer.at("weight_scale");
   const bool is_shared = stored_scales.count() == 1;
   const Shape scale_shape = is_shared                         ? stored_scales.shape
@@ -212,16 +213,38 @@ LoadedWeight load_compressed_int4(Layer& layer) {
   }
   require(zeros != nullptr || !groups.must_have_symmetry(false),
           "{}weight_zero_point is missing, though the config says asymmetric", layer.prefix());
-  require(!is_signed || std::ranges::all_of(zeros->bytes, [](signed char zero) { return zero >= -8 && zero < 8; }),
-          "{}weight_zero_point has values outside -8 to 7", layer.prefix());
+  require(!is_signed || are_signed_nibbles(*zeros), "{}weight_zero_point has values outside -8 to 7", layer.prefix());
   const auto zero = [&](int64_t row, int64_t group) {
     if (zeros == nullptr) return kSymmetricZero;
     if (is_signed) return kSymmetricZero + zeros->element<int8_t>(index(row, group));
     return nibble(word_at(*zeros, row / 8, group), row % 8);
   };
-  const auto code = [&](int64_t row, int64_t col) { return nibble(word_at(codes, row, col / 8), col % 8); };
   return unless_mislabelled(layer, groups,
                             assemble(layer, rows, groups.of_columns(layer, "weight_g_idx"), scales, code, zero, index));
+}
+
+}  // namespace
+
+LoadedWeight load_compressed_int4(Layer& layer) {
+  const Shape shape = compressed_shape(layer);
+  require_four_bits(layer, shape[1], layer.at("weight_packed").shape[1]);
+  const Array& codes = layer.at("weight_packed", "I32", {shape[0], ceil_div(shape[1], 8)});
+  return assemble_compressed(layer, shape,
+                             [&](int64_t row, int64_t col) { return nibble(word_at(codes, row, col / 8), col % 8); });
+}
+
+bool holds_int4_bytes(Layer& layer) {
+  const Quantization& quantization = layer.quantization();
+  return quantization.method == "compressed-tensors" && std::ranges::any_of(quantization.schemes, is_int4) &&
+         layer.at("weight").dtype == "I8";
+}
+
+LoadedWeight load_int4_bytes(Layer& layer) {
+  const Array& codes = layer.at("weight", "I8", {-1, -1});
+  if (!are_signed_nibbles(codes)) layer.refuse("its codes lie outside -8 to 7, and only 4 bits are");
+  return assemble_compressed(layer, codes.shape, [&](int64_t row, int64_t col) {
+    return kSymmetricZero + codes.element<int8_t>(row * codes.shape[1] + col);
+  });
 }
 
 LoadedWeight load_gptq(Layer& layer) {

@@ -75,6 +75,9 @@ LoadedWeight load_float_codes(Layer& layer, const std::string& codes);
 LoadedWeight load_fp8_stack(Layer& layer, const std::string& scale_name);
 LoadedWeight load_mxfp4_blocks(Layer& layer);
 LoadedWeight load_compressed_int4(Layer& layer);
+/// Whether the array `weight` may be compressed-tensors' int4 with a byte for each code.
+bool holds_int4_bytes(Layer& layer);
+LoadedWeight load_int4_bytes(Layer& layer);
 LoadedWeight load_gptq(Layer& layer);
 LoadedWeight load_awq(Layer& layer);
 

@@ -228,9 +228,9 @@ Format format_of(const Problem& problem) {
 
 Encoding activation_encoding(const MoeProblem& problem) {
   const Encoding weights = problem.w_gate_up.encoding;
-  if (!problem.quantize_activations || !is_fp8(weights)) return Encoding::plain;
+  if (!(is_fp8(weights) ? problem.quantize_activations : problem.fp8_activations)) return Encoding::plain;
   for (const Format format : kFormats) {
-    if (traits(format).w == weights && !is_weight_only(format)) return traits(format).x;
+    if (traits(format).w == weights && is_fp8(traits(format).x)) return traits(format).x;
   }
   return Encoding::plain;
 }
@@ -280,7 +280,9 @@ void validate(const MoeProblem& problem) {
   require(kind_of(problem.w_gate_up) == kind_of(problem.w_down),
           "w_gate_up ({}) and w_down ({}) differ in encoding or type; prepare both the same way",
           name(kind_of(problem.w_gate_up)), name(kind_of(problem.w_down)));
-  format_of(problem);
+  require(is_w4a8(format_of(problem)) || !problem.fp8_activations,
+          "the weights are {}; fp8_activations is for int4 and mxfp4, and FP8 weights have quantize_activations",
+          name(kind_of(problem.w_gate_up)));
   validate_layer_shapes(problem);
   validate_routing(problem);
   validate_bias(problem.gate_up_bias, bias_extents(problem.w_gate_up), "gate_up_bias");

@@ -81,7 +81,7 @@ ProblemKey::ProblemKey(const Problem& problem) {
 ProblemKey::ProblemKey(const MoeProblem& problem) {
   const auto& [device, x, w_gate_up, w_down, out, top_k, topk_ids, topk_weights, expert_map, global_experts,
                quantize_activations, options, activation, swiglu, gate_up_bias, down_bias, weights_on_input,
-               activation_amax, gate_up_order, down_order] = problem;
+               activation_amax, gate_up_order, down_order, fp8_activations] = problem;
   add(device, options);
   add(x);
   add(w_gate_up);
@@ -92,7 +92,7 @@ ProblemKey::ProblemKey(const MoeProblem& problem) {
   add_words(top_k, global_experts);
   add_bytes(presence_and_alignment(expert_map), presence_and_alignment(activation_amax),
             presence_and_alignment(gate_up_order), presence_and_alignment(down_order), quantize_activations,
-            weights_on_input);
+            weights_on_input, fp8_activations);
   add(activation, swiglu);
   add_optional(gate_up_bias);
   add_optional(down_bias);

@@ -214,6 +214,8 @@ constexpr FormatTraits traits(Format format) {
     case Format::mxfp4_a16: return {"mxfp4-a16", plain, mxfp4, Precision::half, kHalfTypes};
     case Format::mxfp8: return {"mxfp8", mxfp8, mxfp8, Precision::block_scaled};
     case Format::mxfp8_a16: return {"mxfp8-a16", plain, mxfp8, Precision::half, kHalfTypes};
+    case Format::int4_a8: return {"int4-a8", fp8_row, int4, Precision::fp8};
+    case Format::mxfp4_a8: return {"mxfp4-a8", fp8_row, mxfp4, Precision::fp8};
   }
   return {};
 }
@@ -223,6 +225,8 @@ constexpr bool takes_weights(Format format, Encoding w) {
 }
 constexpr bool is_plain(Format format) { return traits(format).w == Encoding::plain; }
 constexpr bool is_weight_only(Format format) { return traits(format).x == Encoding::plain && !is_plain(format); }
+/// Whether FP8 activations meet 4-bit weights.
+constexpr bool is_w4a8(Format format) { return is_fp8(traits(format).x) && is_four_bit(traits(format).w); }
 constexpr bool multiplies_in_fp8(Format format) { return traits(format).arithmetic == Precision::fp8; }
 
 #endif

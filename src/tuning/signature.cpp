@@ -113,7 +113,7 @@ Signature signature_of(const Problem& problem) {
 Signature signature_of(const MoeProblem& problem) {
   const auto& [device, x, w_gate_up, w_down, out, top_k, topk_ids, topk_weights, expert_map, global_experts,
                quantize_activations, options, activation, swiglu, gate_up_bias, down_bias, weights_on_input,
-               activation_amax, gate_up_order, down_order] = problem;
+               activation_amax, gate_up_order, down_order, fp8_activations] = problem;
   std::string words = common_words(problem, w_gate_up, w_gate_up);
   words += text(" layer experts={} top-k={}", w_gate_up.batches, top_k);
   if (expert_map != nullptr) words += text(" global-experts={}", global_experts);

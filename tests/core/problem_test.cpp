@@ -98,7 +98,7 @@ TEST(Pairing, EveryPairOfEncodingsHasItsFormatOrIsRefused) {
   const std::array<std::array<std::string_view, kEncodings.size()>, kEncodings.size()> expected = {{
       {"bf16", "fp8-a16", "fp8-a16", "", "fp8-a16", "int4", "nvfp4-a16", "mxfp4-a16", "mxfp8-a16"},
       {"", "fp8-tensor"},
-      {"", "", "fp8-row"},
+      {"", "", "fp8-row", "", "", "int4-a8", "", "mxfp4-a8"},
       {"", "", "", "fp8-block", "fp8-block"},
       {},
       {},

@@ -27,6 +27,8 @@ FORMATS = [
     ("mxfp4-a16", None, "mxfp4"),
     ("mxfp8", "mxfp8", "mxfp8"),
     ("mxfp8-a16", None, "mxfp8"),
+    ("int4-a8", "fp8-row", "int4"),
+    ("mxfp4-a8", "fp8-row", "mxfp4"),
 ]
 
 

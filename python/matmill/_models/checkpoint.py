@@ -1,6 +1,7 @@
 """A checkpoint's tensors under the names that a model has for them."""
 
 import copy
+import json
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,15 @@ def open_for(model: nn.Module, path: Path, device: torch.device) -> Mapping[str,
 
 def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
+
+
+def config_beside(path: Path) -> Mapping[str, Any]:
+    """The quantization_config of a checkpoint that load() has opened."""
+    file = folder_of(path) / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    places = config, config.get("text_config") or {}
+    keys = "quantization_config", "compression_config"
+    return next((place[key] for place in places for key in keys if place.get(key)), {})
 
 
 @dataclass

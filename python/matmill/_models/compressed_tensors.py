@@ -1,11 +1,13 @@
 """One matrix in the layout of compressed-tensors."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from matmill._joining import layout_of, with_group_size, with_one_scale
+from matmill._native.formats import W4A8
 from matmill._tensor import QuantizedTensor
 
 _COLUMN_MULTIPLES = {"fp8-tensor": 1, "fp8-row": 1, "fp8-block": 128, "mxfp8": 32, "int4": 8, "nvfp4": 16, "mxfp4": 32}
@@ -27,6 +29,7 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
     "fp8-block": {"strategy": "group", "group_size": 128},
     "mxfp8": {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
 }
+_FP8 = {"num_bits": 8, "type": "float"}
 
 
 class Scheme(NamedTuple):
@@ -43,7 +46,7 @@ class Scheme(NamedTuple):
             "num_bits": 8 if self.format in _ACTIVATIONS else 4,
             "type": "int" if self.format == "int4" else "float",
         }
-        dynamic = {**numbers, **_ACTIVATIONS.get(self.format, {}), "symmetric": True, "dynamic": True}
+        dynamic = {**_FP8, **_ACTIVATIONS.get(self.format, _ACTIVATIONS["fp8-row"]), "symmetric": True, "dynamic": True}
         return {
             "format": container,
             "targets": targets,
@@ -52,10 +55,17 @@ class Scheme(NamedTuple):
         }
 
 
-def scheme_of(w: QuantizedTensor, quantize_activations: bool) -> Scheme:
+def scheme_of(w: QuantizedTensor, product_format: str | None) -> Scheme:
     """FP4 activations would need a static scale."""
-    layout = layout_of(w)
-    return Scheme(w.format, layout.group_size, layout.asymmetric, quantize_activations and w.format in _ACTIVATIONS)
+    layout, has_fp8_input = layout_of(w), product_format in (*_ACTIVATIONS, *W4A8.values())
+    return Scheme(w.format, layout.group_size, layout.asymmetric, has_fp8_input)
+
+
+def has_fp8_activations(config: Mapping[str, Any]) -> bool:
+    """Whether a quantization_config has 4-bit weights, and gives all of them FP8 inputs."""
+    groups = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, Mapping)]
+    inputs = [group.get("input_activations") for group in groups if (group.get("weights") or {}).get("num_bits") == 4]
+    return bool(inputs) and all(isinstance(each, Mapping) and _FP8.items() <= each.items() for each in inputs)
 
 
 def storable(w: QuantizedTensor, has_one_scale: bool) -> QuantizedTensor | None:

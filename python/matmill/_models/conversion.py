@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from matmill._joining import is_quantized
-from matmill._models.checkpoint import ModelCheckpoint, folder_of, open_for
+from matmill._models.checkpoint import ModelCheckpoint, config_beside, folder_of, open_for
+from matmill._models.compressed_tensors import has_fp8_activations
 from matmill._models.converter import Converter, undone_on_error
 from matmill._models.encoder import PLAIN, Encoder
 from matmill._models.extension import is_transformers_model
 from matmill._models.layers import Converted, Settings
-from matmill._models.loaded import forget_quantizer, has_foreign_quantizer, take_quantized_layers
+from matmill._models.loaded import foreign_config, forget_quantizer, has_foreign_quantizer, take_quantized_layers
 from matmill._models.plan import plan_conversion
 from matmill._models.report import Conversion
 from matmill._models.selection import has_device_hook
 from matmill._models.source import Source, rebuild_buffers
+from matmill._native.formats import W4A8
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -32,6 +34,7 @@ def convert(
     skip: str | Sequence[str] = (),
     allow_unused: str | Sequence[str] = (),
     quantize_activations: bool = False,
+    fp8_activations: bool | None = None,
     quantize_head: bool = False,
     batch_invariant: bool = False,
     fuse: bool = True,
@@ -47,12 +50,15 @@ def convert(
 
     Args:
         format: What plain weights become: bf16, fp16, fp8-tensor, fp8-row, fp8-block, mxfp8, int4, nvfp4 or mxfp4. By
-            default they stay as they are. Weights that are quantized already are never requantized.
+            default they stay as they are. Weights that are quantized already are never requantized. int4-a8 and
+            mxfp4-a8 are int4 and mxfp4 with fp8_activations.
         checkpoint: Where to read every tensor, as for load(). The model may then be on the meta device.
         device: Where the model ends up. Layers are moved one at a time, so only the converted model must fit there.
         skip: Patterns such as "*.layers.0" or "*.down_proj". Modules that match, and all within them, are kept.
         allow_unused: Patterns of the checkpoint's tensors that this model does not need, such as "lm_head.*".
         quantize_activations: FP8 and FP4 layers quantize their inputs too, instead of being weight-only.
+        fp8_activations: int4 and mxfp4 layers quantize their inputs to FP8. By default they do only if the format or
+            the checkpoint's config says so.
         quantize_head: The output head takes `format` too.
         batch_invariant: As for linear().
         fuse: Run q, k and v as one product, and gate, up and SwiGLU as another, where that is seen to be the same.
@@ -65,6 +71,7 @@ def convert(
     encoder = Encoder(format, scale_rule, group_size, asymmetric)
     if checkpoint is None:
         check_activations(format, quantize_activations)
+    fp8_activations = wants_fp8_activations(format, fp8_activations)
     if calibration is not None:
         encoder.check_calibration()
         if checkpoint is not None or has_foreign_quantizer(model) or any(p.is_meta for p in model.parameters()):
@@ -87,7 +94,9 @@ def convert(
             stored.check_complete(patterns(allow_unused))
             rebuild_buffers(model, target)
         source = Source(model, stored, target)
-        converter = Converter(model, plan, encoder, Settings(quantize_activations, batch_invariant))
+        if fp8_activations is None:
+            fp8_activations = has_fp8_activations(foreign_config(model) if path is None else config_beside(path))
+        converter = Converter(model, plan, encoder, Settings(quantize_activations, batch_invariant, fp8_activations))
         if calibration is not None:
             converter.calibrate(calibration)
         for unit in plan.units:
@@ -113,7 +122,17 @@ def patterns(given: str | Sequence[str]) -> list[str]:
 
 def check_activations(format: str | None, quantize_activations: bool) -> None:
     if quantize_activations and format in (*PLAIN, "int4"):
-        raise ValueError(f"quantize_activations applies only to FP8 and FP4 formats, not to {format}")
+        hint = "; int4-a8 has FP8 activations" if format == "int4" else ""
+        raise ValueError(f"quantize_activations applies only to FP8 and FP4 formats, not to {format}{hint}")
+
+
+def wants_fp8_activations(format: str | None, fp8_activations: bool | None) -> bool | None:
+    """None leaves it to the checkpoint."""
+    if format not in W4A8.values():
+        return fp8_activations
+    if fp8_activations is False:
+        raise ValueError(f"format is {format}, which has FP8 activations; leave out fp8_activations=False or the -a8")
+    return True
 
 
 def _target_device(model: nn.Module, device: torch.device | str | int | None, is_read: bool) -> torch.device | None:

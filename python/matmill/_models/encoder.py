@@ -11,10 +11,11 @@ from torch import Tensor
 from matmill._arguments import check_choice
 from matmill._checkpoint import Weight
 from matmill._joining import is_quantized
+from matmill._native.formats import W4A8
 from matmill._quantize import quantize
 
 PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16}
-FORMATS = (*PLAIN, "fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4")
+FORMATS = (*PLAIN, "fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4", *W4A8.values())
 ONE_SCALE = ("fp8-tensor", "nvfp4")  # these have a scale for the whole matrix
 _SEARCHED = ("int4", "nvfp4", "mxfp4")
 
@@ -31,6 +32,7 @@ class Encoder:
     def __post_init__(self) -> None:
         if self.format is not None:
             check_choice("format", self.format, FORMATS)
+            object.__setattr__(self, "format", self.format.removesuffix("-a8"))  # their weights are the same
         if self.quantizes:
             self._encode(torch.zeros(1, 128, device="cpu"))  # bad options fail before any work is done
         elif (self.scale_rule, self.group_size, self.asymmetric) != (None, 128, False):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from matmill._checkpoint import Weight
 from matmill._joining import is_quantized, layout_of
 from matmill._models.encoder import ONE_SCALE, Encoder
+from matmill._native.formats import W4A8
 from matmill._native.layout import DTYPES
 from matmill._products import linear
 from matmill._quantize import pack
@@ -27,9 +28,12 @@ class Settings(NamedTuple):
 
     quantize_activations: bool = False
     batch_invariant: bool = False
+    fp8_activations: bool = False
 
     def format_for(self, w: Weight) -> str | None:
         """The product's `format`."""
+        if self.fp8_activations and format_name(w) in W4A8:
+            return W4A8[format_name(w)]
         return w.format if self.quantize_activations and isinstance(w, QuantizedTensor) and w.format != "int4" else None
 
     def check(self, name: str, w: Weight) -> None:

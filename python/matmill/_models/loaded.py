@@ -22,6 +22,10 @@ def has_foreign_quantizer(model: nn.Module) -> bool:
     return _foreign_method(model) is not None
 
 
+def foreign_config(model: Any) -> dict[str, Any]:
+    return model.hf_quantizer.quantization_config.to_dict() if has_foreign_quantizer(model) else {}
+
+
 def take_quantized_layers(model: Any) -> ModelCheckpoint | None:
     """Puts the architecture's own layers, on the meta device, in their place, and gives their tensors."""
     method = _foreign_method(model)
@@ -29,7 +33,7 @@ def take_quantized_layers(model: Any) -> ModelCheckpoint | None:
         return None
     if method not in _READABLE or "hf_quantizer" not in vars(model):
         raise ValueError(f"model runs on the kernels of {method}; load it with matmill.from_pretrained() instead")
-    settings = model.hf_quantizer.quantization_config.to_dict()
+    settings = foreign_config(model)
     weights: dict[str, Weight] = {}
     for name, layer in empty_twin(model).named_modules():
         if any(p.dim() >= 2 for p in layer.parameters(recurse=False)):

@@ -105,7 +105,7 @@ class _Writer:
         for saved, w in stored.items():
             assert w is not None
             prefix = saved.removesuffix(".weight")
-            scheme = scheme_of(w, hasattr(layer, "settings") and layer.settings.quantize_activations)
+            scheme = scheme_of(w, layer.settings.format_for(w) if hasattr(layer, "settings") else None)
             self._targets[scheme] += [prefix, name]
             if isinstance(layer, ConvertedExperts) and not is_llama4_experts(layer.original):
                 self._expert_schemes.add(scheme)

@@ -182,7 +182,7 @@ def _new_result(x: Tensor, parts: list[Tensor], biases: list[Tensor], rows: list
 _joined_linear_operator = define(
     "joined_linear",
     "(Tensor x, Tensor[] parts, Tensor[] biases, SymInt[] rows, str layout, bool quantize_activations, "
-    "bool batch_invariant, str? activation) -> Tensor",
+    "bool batch_invariant, bool fp8_activations, str? activation) -> Tensor",
     _joined_linear,
     _new_result,
 )

@@ -101,7 +101,8 @@ class MoeProblem(Structure):
         ("swiglu", SwigluParameters),
         *_fields(View, "gate_up_bias down_bias"),
         *_fields(c_void_p, "activation_amax gate_up_order down_order"),
-        *_fields(c_int32, "weights_on_input reserved"),
+        ("weights_on_input", c_int32),
+        *_fields(ctypes.c_int16, "fp8_activations reserved"),
     )
 
 

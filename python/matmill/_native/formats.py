@@ -61,3 +61,5 @@ FORMATS = {
     )
     for row in _rows("matmill_formats", abi.FormatTraits)
 }
+# For a 4-bit encoding, the format that multiplies it by FP8 activations.
+W4A8 = {row.weights[0]: name for name, row in FORMATS.items() if row.x == "fp8-row" and row.weights[0] in FOUR_BIT}

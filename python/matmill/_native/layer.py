@@ -8,7 +8,7 @@ from torch import Tensor
 from matmill._arguments import check_dims, check_shape
 from matmill._native import abi
 from matmill._native.device import ordinal
-from matmill._native.formats import FOUR_BIT
+from matmill._native.formats import FOUR_BIT, W4A8
 from matmill._native.layout import DTYPES, Operand, c_array, c_tensor, c_view, plain
 from matmill._native.options import Options
 from matmill._native.product import c_bias
@@ -64,6 +64,7 @@ class Layer(NamedTuple):
             gate_up_order=c_array("w_gate_up.column_order", self.gate_up_order, torch.int32, up.shape[::2], device),
             down_order=c_array("w_down.column_order", self.down_order, torch.int32, down.shape[::2], device),
             weights_on_input=options.weights_on_input,
+            fp8_activations=options.format in W4A8.values(),
         )
         problem.activation, problem.swiglu = options.activation_in_c()
         if expert_map is not None:

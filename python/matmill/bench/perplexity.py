@@ -11,6 +11,7 @@ from torch import Tensor
 
 import matmill
 from matmill._joining import layout_of
+from matmill._native.formats import W4A8
 from matmill.bench._arguments import check_json, new_parser, positive, use_device, write_json
 from matmill.bench._models import STOCK, add_formats, import_transformers, report_header, sharing_weights
 
@@ -74,6 +75,8 @@ def main(arguments: list[str] | None = None) -> int:
     texts = [_read(parser, path) for path in paths]
     if options.calibration and not any(each.options.get("scale_rule") == "search" for each in options.format):
         parser.error("--calibration applies to formats with the rule search, such as int4:search")
+    if options.decoded and any(each.options["format"] in W4A8.values() for each in options.format):
+        parser.error("--decoded leaves activations in 16 bits, so it takes no -a8 format")
     transformers = import_transformers(parser)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

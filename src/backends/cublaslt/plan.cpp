@@ -112,7 +112,7 @@ DType decoded_type(const Problem& problem) {
   if (problem.x.encoding == Encoding::plain) {
     return wide_scales && problem.x.values.type == DType::f16 ? DType::f32 : problem.x.values.type;
   }
-  if (has_fp8_blocks(problem.x)) return DType::f32;
+  if (has_fp8_blocks(problem.x) || is_integer(problem.w.encoding)) return DType::f32;
   return problem.out.values.type == DType::f16 && !wide_scales ? DType::f16 : DType::bf16;
 }
 
@@ -137,7 +137,7 @@ std::optional<Plan> operand_plans(const Problem& problem, const Route& route, in
     return problem.w.encoding == Encoding::plain ? std::nullopt : decoded_plan(problem, route);
   }
   const Format format = format_of(problem);
-  if (multiplies_in_fp8(format) && is_fp8(problem.w.encoding)) return fp8_plan(problem, route, compute_capability);
+  if (multiplies_in_fp8(format) && !is_w4a8(format)) return fp8_plan(problem, route, compute_capability);
   if (route.arithmetic != Arithmetic::native) return std::nullopt;
   if (problem.w.encoding == Encoding::plain) return plain_plan(problem, route);
   return block_scaled_plan(problem, route, compute_capability);

@@ -60,6 +60,8 @@ std::optional<std::size_t> crossover_index(Format format) {
     case Format::mxfp4_a16:
     case Format::mxfp8:
     case Format::mxfp8_a16: return 4;
+    case Format::int4_a8:
+    case Format::mxfp4_a8:
     case Format::fp32:
     case Format::tf32: break;
   }

@@ -55,6 +55,7 @@ std::string refusal(const Problem& problem) {
   }
   if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
   if (w.encoding == Encoding::fp8_group) return "there is no kernel for a w in fp8-group";
+  if (is_w4a8(format_of(problem))) return "there is no kernel for FP8 activations with 4-bit weights";
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
   if (std::max({x.rows, w.rows, w.cols}) >= kSizeLimit) return "m, n and k must be below 2^28";
   if (w.encoding == Encoding::fp8_block && std::max(x.scales.col_stride, w.scales.col_stride) >= kSizeLimit) {

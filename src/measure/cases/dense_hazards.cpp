@@ -139,6 +139,7 @@ Cases e5m2(bool /*small*/) {
     cases.push_back(with(base, [](Case& c) { c.w_fp8_type = DType::e5m2; }));
     cases.push_back(with(base, [](Case& c) { c.x_fp8_type = c.w_fp8_type = DType::e5m2; }));
   }
+  cases.push_back(with(dense(mxfp4_a8, 24, 256, 384), [](Case& c) { c.x_fp8_type = DType::e5m2; }));
   cases.push_back(with(dense(fp8_a16, 24, 256, 384), [](Case& c) { c.w_fp8_type = DType::e5m2; }));
   return cases;
 }
@@ -151,10 +152,12 @@ Cases weight_only(bool /*small*/) {
     };
     for (const int32_t group_size : {32, 64, 128, 0}) {
       for (const bool asymmetric : {false, true}) {
-        cases.push_back(with(base(int4), [&](Case& c) {
-          c.group_size = group_size;
-          c.asymmetric = asymmetric;
-        }));
+        for (const Format format : {int4, int4_a8}) {
+          cases.push_back(with(base(format), [&](Case& c) {
+            c.group_size = group_size;
+            c.asymmetric = asymmetric;
+          }));
+        }
       }
     }
     for (const Encoding encoding : {Encoding::fp8_tensor, Encoding::fp8_row, Encoding::fp8_block}) {
@@ -165,7 +168,7 @@ Cases weight_only(bool /*small*/) {
       cases.push_back(with(base(format), [](Case& c) { c.packed = false; }));
     }
   }
-  for (const Format format : {nvfp4, mxfp4, mxfp8}) {
+  for (const Format format : {nvfp4, mxfp4, mxfp8, int4_a8, mxfp4_a8}) {
     cases.push_back(with(dense(format, 128, 256, 512), [](Case& c) { c.packed = false; }));
   }
   return cases;
@@ -173,7 +176,8 @@ Cases weight_only(bool /*small*/) {
 
 Cases nan_rows(bool /*small*/) {
   Cases cases;
-  for (const Format format : {fp32, bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp8, mxfp8_a16}) {
+  for (const Format format :
+       {fp32, bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4_a16, mxfp8, mxfp8_a16, int4_a8, mxfp4_a8}) {
     cases.push_back(with(dense(format, 13, 144, 336), [](Case& c) { c.nan_row = 5; }));
   }
   return cases;
@@ -212,7 +216,7 @@ Cases tiny_scales(bool /*small*/) {
   Cases cases = {base, with(base, [](Case& c) { c.activation_type = DType::f16; }),
                  with(base, [](Case& c) { c.format = nvfp4; })};
   for (const int64_t m : {8, 100, 190, 250}) {
-    for (const Format format : {mxfp4_a16, mxfp8_a16}) {
+    for (const Format format : {mxfp4_a16, mxfp8_a16, mxfp4_a8}) {
       cases.push_back(with(base, [&](Case& c) {
         c.format = format;
         c.m = m;
@@ -224,7 +228,7 @@ Cases tiny_scales(bool /*small*/) {
 
 Cases fp8_accumulation(bool small) {
   Cases cases;
-  for (const Format format : {fp8_tensor, fp8_row, fp8_block}) {
+  for (const Format format : {fp8_tensor, fp8_row, fp8_block, int4_a8, mxfp4_a8}) {
     cases.push_back(with(dense_case(format, 32, small ? 32 : 256, 32768), [](Case& c) { c.out_type = DType::f32; }));
   }
   return cases;

@@ -171,7 +171,7 @@ Cases layers(bool small) {
 Cases exact_layers(bool /*small*/) {
   Cases cases;
   for (const Format format : all_formats()) {
-    if (!is_fp8(traits(format).x) || !is_fp8(traits(format).w)) continue;
+    if (!is_fp8(traits(format).x) || is_integer(traits(format).w)) continue;  // int4 scales are no powers of two
     cases.push_back(layer(format, 8, random_routing(2, 2, 8, 1)));
     cases.push_back(layer(format, 3, random_routing(150, 2, 3, 2), 384, 256));
     cases.push_back(layer(format, 4, random_routing(10, 1, 4, 3), 208, 80));

@@ -93,7 +93,7 @@ Cases layer_variants(bool small) {
   // Up's rows start a quarter, a half and three quarters into a slab, in each layout of one.
   const std::vector<int32_t> rows = {3, 0, small ? 5 : 140, 40};
   for (const int64_t width : {208, 32, 112}) {
-    for (const Format format : {bf16, fp8_row, fp8_a16, int4, mxfp4_a16, mxfp8_a16}) {
+    for (const Format format : {bf16, fp8_row, fp8_a16, int4, mxfp4_a16, mxfp8_a16, int4_a8, mxfp4_a8}) {
       cases.push_back(with(varied(grouped_case(format, Grouping::offsets, rows, 2 * width, 384)), [](Case& c) {
         c.epilogue.activation = Activation::swiglu;
         c.bias_type = DType::f32;

@@ -107,6 +107,7 @@ LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies
   problem.expert_map = memory.upload(spec.routing.expert_map);
   problem.global_experts = static_cast<int32_t>(spec.routing.expert_map.size());
   problem.quantize_activations = !is_weight_only(spec.format);
+  problem.fp8_activations = is_w4a8(spec.format);
   problem.options = spec.options;
   problem.activation = spec.epilogue.activation;
   problem.swiglu = spec.epilogue.swiglu;

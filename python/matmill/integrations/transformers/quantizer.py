@@ -17,6 +17,7 @@ from matmill._models.encoder import Encoder
 from matmill._models.layers import Settings
 from matmill._models.plan import plan_conversion
 from matmill._models.source import Source
+from matmill._native.formats import W4A8
 
 
 @register_quantization_config("matmill")
@@ -113,7 +114,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
 
     def __init__(self, model: Any, config: MatmillConfig) -> None:
         plan = plan_conversion(model, config.skip, config.quantize_head, config.fuse)
-        settings = Settings(config.quantize_activations, config.batch_invariant)
+        settings = Settings(config.quantize_activations, config.batch_invariant, config.format in W4A8.values())
         self._model, self._converter = model, Converter(model, plan, config.encoder(), settings)
         self._source, self._units = Source(model), {tuple(unit): set() for unit in plan.units}  # type: ignore[var-annotated]
         self._shapes = {name: t.shape for name, t in model.state_dict().items()}
