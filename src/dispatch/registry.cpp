@@ -8,6 +8,7 @@
 #include "backends/generic/generic.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "backends/mma/mma.hpp"
+#include "backends/operands.hpp"
 #include "backends/steps/layer_plan.hpp"
 #include "backends/steps/quantized_input.hpp"
 #include "backends/steps/staged_operands.hpp"
@@ -27,7 +28,9 @@ bool holds_for_a_product(bool (*holds)(const Problem&, const GpuInfo&), const Mo
 }
 
 /// The switch for Hopper's kernels that no card has run. Take a line out once `matmill check` has passed on one.
-bool is_untried_on_hopper(const Problem& /*product*/, const GpuInfo& /*gpu*/) { return false; }
+bool is_untried_on_hopper(const Problem& product, const GpuInfo& /*gpu*/) {
+  return product.groups.divides_k || (is_grouped(product) && is_transposed(product.w));
+}
 
 bool is_untried_on_hopper(const MoeProblem& layer, const GpuInfo& gpu) {
   return holds_for_a_product(is_untried_on_hopper, layer, gpu);

@@ -1,6 +1,7 @@
 #include "backends/hopper/hopper.hpp"
 
 #include "backends/hopper/dense.hpp"
+#include "backends/hopper/gradient.hpp"
 #include "backends/hopper/grouped.hpp"
 #include "backends/hopper/layer.hpp"
 #include "backends/hopper/operands.hpp"
@@ -10,11 +11,19 @@
 #include "core/problem.hpp"
 
 namespace matmill::hopper {
+namespace {
+
+std::string kernel_refusal(const Problem& problem) {
+  if (problem.groups.divides_k) return gradient_refusal(problem);
+  return is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
+}
+
+}  // namespace
 
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  if (problem.groups.divides_k) return {{}, "there is no kernel for groups that divide k"};
-  const std::string reason = is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
+  const std::string reason = kernel_refusal(problem);
   if (!reason.empty()) return {{}, reason};
+  if (problem.groups.divides_k) return offer_gradient(problem, gpu, breadth);
   return is_grouped(problem) ? offer_grouped(problem, gpu, breadth) : offer_dense(problem, gpu, breadth);
 }
 
@@ -28,7 +37,9 @@ MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
 }
 
 std::vector<KernelSpec> default_kernels() {
-  std::vector<KernelSpec> specs = {plan_kernel()};
+  std::vector<KernelSpec> specs = default_gradient_kernels();
+  specs.push_back(plan_kernel());
+  specs.push_back(grouped_kernel({.operands = {.w_transposed = true}, .narrow_short_tiles = true}));
   for (const kernels::Operands& operands : common_operands()) {
     for (const kernels::StreamShape& shape : default_stream_shapes(operands)) specs.push_back(stream_kernel(shape));
     for (const auto finish : {kernels::Finish::direct, kernels::Finish::gated})

@@ -17,10 +17,14 @@ constexpr int64_t kSizeLimit = int64_t{1} << 28;  // keeps byte coordinates and 
 /// The tensor with its contiguous axis as the columns.
 Tensor as_stored(const Tensor& tensor) { return is_transposed(tensor) ? transposed(tensor) : tensor; }
 
-/// The grouped kernel can fetch up's rows from within a slab, unless they would then straddle two block scales.
+/// The grouped kernel can fetch up's rows from within a slab, unless they would then straddle two block scales or are
+/// a box's columns.
 int gate_multiple(const Problem& problem) {
-  return is_grouped(problem) && problem.w.encoding != Encoding::fp8_block ? 16 : kernels::kSlabRows;
+  const bool shifts = is_grouped(problem) && problem.w.encoding != Encoding::fp8_block && !is_transposed(problem.w);
+  return shifts ? 16 : kernels::kSlabRows;
 }
+
+}  // namespace
 
 std::string layout_refusal(const Tensor& operand, std::string_view role) {
   const Tensor tensor = as_stored(operand);
@@ -40,7 +44,18 @@ std::string layout_refusal(const Tensor& operand, std::string_view role) {
   return {};
 }
 
-}  // namespace
+std::string size_refusal(const Problem& problem) {
+  const Tensor& x = problem.x;
+  const Tensor& w = problem.w;
+  if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
+  if (is_empty(x) || is_empty(w)) return "an operand is empty";
+  if (std::max({x.rows, w.rows, w.cols}) >= kSizeLimit) return "m, n and k must be below 2^28";
+  const bool has_block_scales = w.encoding == Encoding::fp8_block || w.encoding == Encoding::fp8_group;
+  if (has_block_scales && std::max(x.scales.col_stride, w.scales.col_stride) >= kSizeLimit) {
+    return "block scales need a stride below 2^28 along k";
+  }
+  return {};
+}
 
 bool fuses_gate(const Problem& problem) {
   return !kernels::is_gated(problem.epilogue.activation) || problem.out.cols % gate_multiple(problem) == 0;
@@ -53,18 +68,12 @@ std::string refusal(const Problem& problem) {
     return text("a gated activation is fused for widths that are multiples of {}, not {}", gate_multiple(problem),
                 problem.out.cols);
   }
-  if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
   if (w.encoding == Encoding::fp8_group) return "there is no kernel for a w in fp8-group";
   if (is_w4a8(format_of(problem))) return "there is no kernel for FP8 activations with 4-bit weights";
-  if (is_empty(x) || is_empty(w)) return "an operand is empty";
-  if (std::max({x.rows, w.rows, w.cols}) >= kSizeLimit) return "m, n and k must be below 2^28";
-  if (w.encoding == Encoding::fp8_block && std::max(x.scales.col_stride, w.scales.col_stride) >= kSizeLimit) {
-    return "block scales need a stride below 2^28 along k";
-  }
+  if (std::string reason = size_refusal(problem); !reason.empty()) return reason;
   if (traits(w.encoding).packs && !w.packed) return text("{} weights must be packed first", name(w.encoding));
   if (w.packed && !is_aligned(w.values.data, kCopyAlignment)) return "packed weights must be aligned to 16 bytes";
   if (is_transposed(x) && (is_grouped(problem) || w.encoding != Encoding::plain)) return "x must be contiguous along k";
-  if (is_transposed(w) && is_grouped(problem)) return "w must be contiguous along k";
   std::string reason = w.packed ? std::string() : layout_refusal(w, "w");
   return reason.empty() && !is_decoded(x) ? layout_refusal(x, "x") : reason;
 }
@@ -110,15 +119,18 @@ kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ah
   const int64_t row_stride =
       tensor.rows > 1 ? values.row_stride * bytes : round_up(tensor.cols * bytes, kCopyAlignment);
   const int64_t batch_stride = tensor.batches > 1 ? values.batch_stride * bytes : row_stride;
-  const std::array sizes = {static_cast<cuuint64_t>(tensor.cols * bytes), static_cast<cuuint64_t>(tensor.rows),
+  const bool counts_floats = values.type == DType::f32;
+  const cuuint32_t unit = counts_floats ? sizeof(float) : 1;
+  const std::array sizes = {static_cast<cuuint64_t>(tensor.cols * bytes / unit), static_cast<cuuint64_t>(tensor.rows),
                             static_cast<cuuint64_t>(tensor.batches)};
   const std::array strides = {static_cast<cuuint64_t>(row_stride), static_cast<cuuint64_t>(batch_stride)};
-  const std::array<cuuint32_t, 3> box = {kernels::kPanelBytes, static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> box = {kernels::kPanelBytes / unit, static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> element_strides = {1, 1, 1};
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
-            &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, values.data, sizes.data(), strides.data(), box.data(),
-            element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            &map, counts_floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, values.data,
+            sizes.data(), strides.data(), box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B,
             reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing an operand to the copy engine");

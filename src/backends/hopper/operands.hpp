@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/operands.hpp"
@@ -14,6 +15,10 @@ namespace matmill::hopper {
 
 /// The rule of the kernels that `problem` breaks, or an empty string.
 std::string refusal(const Problem& problem);
+
+/// The parts of that about sizes and types, and about a tensor that the copy engine reads or writes.
+std::string size_refusal(const Problem& problem);
+std::string layout_refusal(const Tensor& operand, std::string_view role);
 
 /// False for a gated activation whose up rows start where the kernels cannot fetch them.
 bool fuses_gate(const Problem& problem);
@@ -61,6 +66,7 @@ class Activations {
 };
 
 /// Boxes of one panel by `box_rows` rows, swizzled. With `reads_ahead`, L2 also fetches the neighbouring panel.
+/// The map counts a row's bytes, or for float32 its elements.
 kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ahead = true);
 
 kernels::WeightSource weight_source(const Tensor& w, bool reads_ahead = true);

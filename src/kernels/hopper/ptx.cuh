@@ -214,6 +214,14 @@ MATMILL_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress 
   asm volatile("cp.async.bulk.commit_group;");
 }
 
+/// store_box() that adds to a tensor of float32, whose map counts columns in place of bytes.
+MATMILL_DEVICE void add_box(const TensorMap& map, BoxOrigin at, SharedAddress from) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.byte), "r"(at.row), "r"(at.batch), "r"(from)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
 /// Waits until all but this thread's latest kStillReading store_box() calls have read their source.
 template <int kStillReading>
 MATMILL_DEVICE void wait_for_stores() {
@@ -273,6 +281,11 @@ MATMILL_DEVICE uint32_t transpose_8x8(uint32_t pair) {
   uint32_t result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
   return result;
+}
+
+/// An ordinary store would make the compiler keep a second copy of wgmma's sums.
+MATMILL_DEVICE void store_two_floats(SharedAddress to, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second) : "memory");
 }
 
 /// Stores four such matrices; lane 8i + r gives the address of matrix i's row r.

@@ -31,6 +31,10 @@ Cases input_gradients(bool /*small*/) {
     c.options.max_sms = 2;
   }));
   cases.push_back(grouped_case(bf16, Grouping::offsets, rows, 37, 51));
+  for (const int64_t n : {96, 128}) {
+    cases.push_back(with(grouped_case(bf16, Grouping::offsets, rows, n, 72),
+                         [](Case& c) { c.epilogue.activation = Activation::swiglu; }));
+  }
   for (Case& spec : cases) spec.data = Data::varied, spec.w.transposed = true;
   return cases;
 }
@@ -47,6 +51,11 @@ Cases weight_gradients(bool /*small*/) {
     cases.push_back(with(ragged, [](Case& c) { c.out_type = DType::f16, c.nan_row = 131; }));
     cases.push_back(
         with(gradient(format, Grouping::ends, {700, 70}, 264, 136), [](Case& c) { c.options.max_sms = 2; }));
+    // Several tiles each way and for each block, and a last block of every length.
+    const Case tiled = with(gradient(format, Grouping::ends, {16, 0, 17, 300, 97, 48, 49}, 392, 584),
+                            [](Case& c) { c.options.max_sms = 6; });
+    cases.push_back(tiled);
+    cases.push_back(with(tiled, [](Case& c) { c.out_type = DType::f32, c.epilogue.accumulate = true; }));
     cases.push_back(gradient(format, Grouping::offsets, {0, 0}, 64, 64, 32));
     cases.push_back(gradient(format, Grouping::offsets, {0, 0}, 64, 64));
   }
