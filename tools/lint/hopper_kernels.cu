@@ -41,8 +41,8 @@ __attribute__((const)) unsigned __isGlobal(const void*);
 std::size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(std::size_t);
 
-#include "kernels/hopper/gradient.cuh"
 #include "kernels/hopper/grouped.cuh"
+#include "kernels/hopper/ranged.cuh"
 #include "kernels/hopper/stream.cuh"
 #include "kernels/hopper/tiled.cuh"
 #pragma clang force_cuda_host_device end

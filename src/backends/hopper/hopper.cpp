@@ -1,10 +1,13 @@
 #include "backends/hopper/hopper.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 #include "backends/hopper/dense.hpp"
-#include "backends/hopper/gradient.hpp"
 #include "backends/hopper/grouped.hpp"
 #include "backends/hopper/layer.hpp"
 #include "backends/hopper/operands.hpp"
+#include "backends/hopper/ranged.hpp"
 #include "backends/hopper/stream.hpp"
 #include "backends/hopper/tiled.hpp"
 #include "backends/steps/quantized_input.hpp"
@@ -13,18 +16,25 @@
 namespace matmill::hopper {
 namespace {
 
-std::string kernel_refusal(const Problem& problem) {
-  if (problem.groups.divides_k) return gradient_refusal(problem);
-  return is_grouped(problem) ? grouped_refusal(problem) : refusal(problem);
+/// For groups that divide the rows. The ranged kernel has not been timed against the grouped one, so it comes first
+/// only for a transposed w, which neither has run.
+Offer offer_by_rows(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  if (std::string reason = grouped_refusal(problem); !reason.empty()) return {{}, reason};
+  Offer first = offer_grouped(problem, gpu, breadth);
+  if (!fills_ranged_tiles(problem)) return first;
+  Offer second = offer_ranged(problem, gpu, breadth);
+  if (is_transposed(problem.w) && !second.candidates.empty()) std::swap(first, second);
+  if (breadth == Breadth::all) std::ranges::copy(second.candidates, std::back_inserter(first.candidates));
+  return first;
 }
 
 }  // namespace
 
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  const std::string reason = kernel_refusal(problem);
-  if (!reason.empty()) return {{}, reason};
-  if (problem.groups.divides_k) return offer_gradient(problem, gpu, breadth);
-  return is_grouped(problem) ? offer_grouped(problem, gpu, breadth) : offer_dense(problem, gpu, breadth);
+  if (problem.groups.divides_k) return offer_ranged(problem, gpu, breadth);
+  if (is_grouped(problem)) return offer_by_rows(problem, gpu, breadth);
+  const std::string reason = refusal(problem);
+  return reason.empty() ? offer_dense(problem, gpu, breadth) : Offer{{}, reason};
 }
 
 Offer offer_quantizing(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
@@ -37,7 +47,7 @@ MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
 }
 
 std::vector<KernelSpec> default_kernels() {
-  std::vector<KernelSpec> specs = default_gradient_kernels();
+  std::vector<KernelSpec> specs = default_ranged_kernels();
   specs.push_back(plan_kernel());
   specs.push_back(grouped_kernel({.operands = {.w_transposed = true}, .narrow_short_tiles = true}));
   for (const kernels::Operands& operands : common_operands()) {

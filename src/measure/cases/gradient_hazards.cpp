@@ -35,7 +35,14 @@ Cases input_gradients(bool /*small*/) {
     cases.push_back(with(grouped_case(bf16, Grouping::offsets, rows, n, 72),
                          [](Case& c) { c.epilogue.activation = Activation::swiglu; }));
   }
+  // Odd and even numbers of tall tiles, some with a last warp or warpgroup that has few rows or none.
+  const Counts many = {650, 0, 129, 512, 200, 64, 777};
+  for (const Grouping grouping : {Grouping::ends, Grouping::masked}) {
+    cases.push_back(with(grouped_case(bf16, grouping, many, 584, 136, 5), [](Case& c) { c.options.max_sms = 6; }));
+  }
   for (Case& spec : cases) spec.data = Data::varied, spec.w.transposed = true;
+  cases.push_back(
+      with(varied(grouped_case(fp16, Grouping::offsets, many, 264, 328)), [](Case& c) { c.nan_row = 650; }));
   return cases;
 }
 

@@ -1,15 +1,15 @@
-// How the gradient kernel's sums leave. With a short k the output is most of the traffic, so no warp waits for another.
+// How the ranged kernel's sums leave. With a short k the output is most of the traffic, so no warp waits for another.
 #pragma once
 
 #include "kernels/elements.cuh"
-#include "kernels/hopper/gradient_fetch.cuh"
+#include "kernels/hopper/ranged_fetch.cuh"
 
 namespace matmill::kernels {
 
 /// A warp's 16 rows of a tile. Sums 4f to 4f + 3 belong to columns 8f + lane % 4 * 2 + {0, 1, 0, 1} and to rows
 /// lane / 4 + {0, 0, 8, 8}.
-template <GradientShape kShape>
-class GradientOutput {
+template <RangedShape kShape>
+class RangedOutput {
  public:
   static constexpr int kSumsPerBox = kSlabRows / 2;
 
@@ -18,7 +18,7 @@ class GradientOutput {
     Words<4> pairs[4];
   };
 
-  MATMILL_DEVICE GradientOutput(const GradientParams& params, int warp) : p_(params), warp_(warp) {}
+  MATMILL_DEVICE RangedOutput(const RangedParams& params, int warp) : p_(params), warp_(warp) {}
 
   MATMILL_DEVICE void aim_at(const TileNote& tile) { tile_ = tile; }
 
@@ -54,9 +54,9 @@ class GradientOutput {
   }
 
  private:
-  static constexpr GradientLayout kLayout = gradient_layout(kShape);
+  static constexpr RangedLayout kLayout = ranged_layout(kShape);
 
-  const GradientParams& p_;
+  const RangedParams& p_;
   int warp_;
   TileNote tile_ = {};
   uint32_t sent_ = 0;
@@ -76,21 +76,39 @@ class GradientOutput {
   /// `fill` writes 128 swizzled bytes of each row.
   template <class Fill>
   MATMILL_DEVICE void send(int column, Fill fill) {
-    if (column >= tile_.columns) return;
-    const SharedAddress staging = GradientStage<kShape>::at(
-        kLayout.staging + (warp_ * kLayout.out_boxes + sent_++ % kLayout.out_boxes) * kOutBoxBytes);
+    const int rows = tile_.rows - warp_ * kOutBoxRows;
+    if (column >= tile_.columns || rows <= 0) return;
+    const SharedAddress staging = RangedStage<kShape>::at(
+        kLayout.staging + (warp_ * kLayout.out_boxes + sent_ % kLayout.out_boxes) * kOutBoxBytes);
     if (lane_index() == 0) wait_for_stores<kLayout.out_boxes - 1>();
     sync_warp();
     fill(staging);
     fence_for_async_reads();
     sync_warp();
-    if (lane_index() == 0) {
+    if (!kShape.divides_k && rows < kOutBoxRows) {
+      write_rows(staging, rows, column);
+    } else {
       constexpr int kUnitsPerColumn = kShape.out == DType::f32 ? 1 : 2;
-      const BoxOrigin origin = {kUnitsPerColumn * (tile_.column + column), tile_.row + warp_ * kWarpTokens,
-                                tile_.expert};
-      kShape.out == DType::f32&& p_.accumulate ? add_box(p_.out, origin, staging) : store_box(p_.out, origin, staging);
+      const BoxOrigin origin = {kUnitsPerColumn * (tile_.column + column), first_row(), tile_.batch};
+      const bool adds = kShape.out == DType::f32 && p_.accumulate;
+      if (lane_index() == 0) adds ? add_box(p_.out_map, origin, staging) : store_box(p_.out_map, origin, staging);
+      ++sent_;
     }
     sync_warp();
+  }
+
+  [[nodiscard]] MATMILL_DEVICE int first_row() const { return tile_.row + warp_ * kOutBoxRows; }
+
+  /// The copy engine cannot stop at an expert's last row.
+  MATMILL_DEVICE void write_rows(SharedAddress staging, int rows, int first_column) const {
+    const int chunk = lane_index() % 8;
+    const int column = first_column + 8 * chunk;
+    MATMILL_ROLLED
+    for (int row = lane_index() / 8; row < rows && column < tile_.columns; row += kWarpSize / 8) {
+      store_words(static_cast<uint16_t*>(p_.out.data) + element_offset(p_.out, tile_.batch, first_row() + row, 0) +
+                      tile_.column + column,
+                  shared_at<Words<4>>(staging + row * kPanelBytes + (chunk ^ row % 8) * 16));
+    }
   }
 };
 

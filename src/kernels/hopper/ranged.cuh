@@ -1,18 +1,19 @@
-// The gradient kernel: a persistent product whose groups divide k, which gives the gradient of each expert's weights.
+// The ranged kernel: a persistent product for experts with hundreds of tokens each, as in training. Their ranges divide
+// the rows or, for the gradient of the weights, k.
 #pragma once
 
-#include "kernels/hopper/gradient_output.cuh"
+#include "kernels/hopper/ranged_output.cuh"
 
 namespace matmill::kernels {
 
 /// Each warpgroup multiplies its box of x by all of the tile's w.
-template <GradientShape kShape>
-class GradientConsumer {
-  using Stage = GradientStage<kShape>;
-  using Output = GradientOutput<kShape>;
+template <RangedShape kShape>
+class RangedConsumer {
+  using Stage = RangedStage<kShape>;
+  using Output = RangedOutput<kShape>;
 
  public:
-  MATMILL_DEVICE GradientConsumer(const GradientParams& params, int warp)
+  MATMILL_DEVICE RangedConsumer(const RangedParams& params, int warp)
       : p_(params), warp_(warp), stages_(Stage::ring()), output_(params, warp) {}
 
   MATMILL_DEVICE void multiply_all() {
@@ -20,42 +21,44 @@ class GradientConsumer {
     MATMILL_ROLLED
     for (;;) {
       const TileNote tile = await_stage().note();
-      const int tokens = uniform(tile.tokens);
-      if (tokens == TileNote::kNoMore) break;
-      if (kShape.is_fp8() || tokens == 0) clear(sums);
-      if (tokens == 0) {
-        release_and_advance();
+      const int depth = uniform(tile.depth);
+      if (depth == TileNote::kNoMore) break;
+      if (kShape.is_fp8() || (kShape.divides_k && depth == 0)) clear(sums);
+      if (uniform(depth == 0 || tile.columns == 0 || tile.rows <= warp_ / 4 * kSlabRows) != 0) {
+        skip(greater(ceil_div(depth, kDepth), 1));
       } else if constexpr (kShape.is_fp8()) {
-        add_scaled_blocks(sums, tokens);
+        add_scaled_blocks(sums, depth);
+      } else if constexpr (kShape.divides_k) {
+        multiply_range(sums, depth);
       } else {
-        multiply(sums, tokens);
+        multiply_blocks(sums, ceil_div(depth, kDepth));
       }
       finish(sums, tile);
     }
-    store_held(kMostBoxes);
+    store_held(kBoxesOfW);
     output_.wait_until_read();
   }
 
  private:
-  static constexpr int kSums = kMostBoxes * Output::kSumsPerBox;
-  static constexpr int kBlockTokens = kShape.block_tokens();
-  static constexpr int kStepTokens = kBlockTokens / kStepsPerPanel;
+  static constexpr int kSums = kBoxesOfW * Output::kSumsPerBox;
+  static constexpr int kDepth = kShape.block_depth();
+  static constexpr int kStepDepth = kDepth / kStepsPerPanel;
   /// Rounded sums wait in registers, and leave a box at a time while the next tile's products run.
   static constexpr bool kHolds = !kShape.is_fp8() && kShape.out != DType::f32;
 
-  const GradientParams& p_;
+  const RangedParams& p_;
   int warp_;
   Ring stages_;
   Output output_;
-  typename Output::Rounded held_[kMostBoxes] = {};
-  int next_held_ = kMostBoxes;
+  typename Output::Rounded held_[kBoxesOfW] = {};
+  int next_held_ = kBoxesOfW;
 
   static MATMILL_DEVICE void clear(float (&sums)[kSums]) {
     MATMILL_UNROLL
     for (float& sum : sums) sum = 0;
   }
 
-  MATMILL_DEVICE void release(const Ring& stage) const { stage.release_to_cluster(p_.schedule.cluster()); }
+  MATMILL_DEVICE void release(const Ring& stage) const { stage.release_to_cluster(p_.schedule.cluster); }
 
   MATMILL_DEVICE void release_and_advance() {
     release(stages_);
@@ -72,10 +75,18 @@ class GradientConsumer {
     return panel_descriptor(stage.x() + warp_ / 4 * kBoxBytes);
   }
 
-  MATMILL_DEVICE void multiply(float (&sums)[kSums], int tokens) {
-    const int blocks = (tokens + kStepTokens - 1) / kBlockTokens;
+  MATMILL_DEVICE void skip(int stages) {
+    MATMILL_ROLLED
+    for (; stages > 0; --stages) {
+      stages_.wait_until_full();
+      release_and_advance();
+    }
+  }
+
+  MATMILL_DEVICE void multiply_range(float (&sums)[kSums], int tokens) {
+    const int blocks = (tokens + kStepDepth - 1) / kDepth;
     if (blocks > 0) multiply_blocks(sums, blocks);
-    if (blocks * kBlockTokens < tokens) multiply_last_steps(sums, tokens % kBlockTokens, blocks > 0);
+    if (blocks * kDepth < tokens) multiply_last_steps(sums, tokens % kDepth, blocks > 0);
   }
 
   /// The tensor cores stay one stage ahead.
@@ -84,7 +95,8 @@ class GradientConsumer {
     MATMILL_ROLLED
     for (int block = 0; block < blocks; ++block, stages_.advance()) {
       const Stage stage = await_stage();
-      multiply_panels<kShape.x, kShape.w, true, true>(sums, own_x(stage), panel_descriptor(stage.w()), block > 0);
+      multiply_panels<kShape.x, kShape.w, kShape.x_transposed(), kShape.w_transposed>(
+          sums, own_x(stage), panel_descriptor(stage.w()), block > 0);
       wgmma_wait<1>();
       if (block > 0) release(previous);
       previous = stages_;
@@ -99,7 +111,7 @@ class GradientConsumer {
   MATMILL_DEVICE void multiply_last_steps(float (&sums)[kSums], int tokens, bool keep) {
     const Stage stage = await_stage();
     MATMILL_ROLLED
-    for (int token = (kBlockTokens - tokens) / kStepTokens * kStepTokens; token < kBlockTokens; token += kStepTokens) {
+    for (int token = (kDepth - tokens) / kStepDepth * kStepDepth; token < kDepth; token += kStepDepth) {
       wgmma_begin();
       Wgmma<2 * kSums, kShape.x, kShape.w>::template from_shared<true, true>(
           sums, moved(own_x(stage), token * kPanelBytes), moved(panel_descriptor(stage.w()), token * kPanelBytes),
@@ -120,13 +132,13 @@ class GradientConsumer {
     constexpr int kEarlyReads = 3;
     float block[kHalf] = {};
     MATMILL_ROLLED
-    for (int left = tokens; left > 0; left -= kBlockTokens) {
+    for (int left = tokens; left > 0; left -= kDepth) {
       const Stage stage = await_stage();
       MATMILL_UNROLL
       for (int half = 0; half < 2; ++half) {
         multiply_panels<kShape.x, kShape.w>(block, own_x(stage), panel_descriptor(stage.w() + half * 2 * kBoxBytes),
                                             false);
-        const float* const of_rows = &shared_at<float>(stage.x_scales()) + warp_ * kWarpTokens + lane_index() / 4;
+        const float* const of_rows = &shared_at<float>(stage.x_scales()) + warp_ * kOutBoxRows + lane_index() / 4;
         const float rows[2] = {of_rows[0], of_rows[8]};
         const Words<4>* const of_columns =
             &shared_at<Words<4>>(stage.w_scales()) + half * 4 * kReads + lane_index() % 4;
@@ -151,10 +163,10 @@ class GradientConsumer {
   }
 
   MATMILL_DEVICE void finish(const float (&sums)[kSums], const TileNote& tile) {
-    store_held(kMostBoxes);
+    store_held(kBoxesOfW);
     output_.aim_at(tile);
     MATMILL_UNROLL
-    for (int box = 0; box < kMostBoxes; ++box) {
+    for (int box = 0; box < kBoxesOfW; ++box) {
       if constexpr (kHolds) {
         held_[box] = Output::round(sums + box * Output::kSumsPerBox);
       } else {
@@ -166,9 +178,9 @@ class GradientConsumer {
 
   MATMILL_DEVICE void store_held(int boxes) {
     if constexpr (kHolds) {
-      const int end = lesser(next_held_ + boxes, kMostBoxes);
+      const int end = lesser(next_held_ + boxes, kBoxesOfW);
       MATMILL_UNROLL
-      for (int box = 0; box < kMostBoxes; ++box) {
+      for (int box = 0; box < kBoxesOfW; ++box) {
         if (box >= next_held_ && box < end) output_.store(held_[box], box);
       }
       next_held_ = end;
@@ -176,34 +188,33 @@ class GradientConsumer {
   }
 };
 
-template <GradientShape kShape>
-class Gradient {
+template <RangedShape kShape>
+class Ranged {
  public:
-  using Params = GradientParams;
-  static constexpr int kThreads = kTiledThreads;
+  using Params = RangedParams;
+  static constexpr int kThreads = kRangedThreads;
   static constexpr int kMinBlocks = 1;
 
   static MATMILL_DEVICE void run(const Params& params) {
-    using Fetch = GradientFetch<kShape>;
+    using Fetch = RangedFetch<kShape>;
     const int warp = uniform(warp_index());
     // A stage is empty once the consumers of the whole cluster have read it.
     if (thread_index() == 0)
-      GradientStage<kShape>::ring().init(Fetch::kArrivals, kGradientConsumerWarps * params.schedule.cluster());
+      RangedStage<kShape>::ring().init(Fetch::kArrivals, kRangedConsumerWarps * params.schedule.cluster);
     publish_barriers();
     sync_block();
-    if (params.schedule.cluster() > 1) {
+    if (params.schedule.cluster > 1) {
       cluster_arrive();
       cluster_wait();
     }
     wait_for_previous_kernel();
     if (params.releases_next) release_next_kernel();
-    if (warp >= kGradientConsumerWarps) {
+    if (warp >= kRangedConsumerWarps) {
       shrink_registers<504 - 2 * kConsumerRegisters>();
-      if (kShape.threads_copy() || warp == kGradientConsumerWarps)
-        Fetch(params, warp - kGradientConsumerWarps).fetch_all();
+      if (kShape.threads_copy() || warp == kRangedConsumerWarps) Fetch(params, warp - kRangedConsumerWarps).fetch_all();
     } else {
       grow_registers<kConsumerRegisters>();
-      GradientConsumer<kShape>(params, warp).multiply_all();
+      RangedConsumer<kShape>(params, warp).multiply_all();
     }
   }
 
