@@ -44,6 +44,10 @@ target_link_libraries(matmill_objects PRIVATE matmill_settings)
 set_property(SOURCE src/backends/cpu/panel_product.cpp src/quantize/cpu/decode.cpp src/quantize/cpu/quantize.cpp
              PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3> -fno-trapping-math)
 
+# Speed does not matter in these, and for size they compile in two thirds of the time, to half of the code.
+file(GLOB_RECURSE cold_sources src/cli/*.cpp src/measure/cases/*.cpp src/measure/tune/*.cpp src/report/*.cpp)
+set_property(SOURCE ${cold_sources} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+
 # The public library.
 add_library(matmill SHARED $<TARGET_OBJECTS:matmill_objects>)
 add_library(matmill::matmill ALIAS matmill)

@@ -18,8 +18,14 @@ list(FILTER test_sources EXCLUDE REGEX "/tests/driver/[^/]*$")
 add_executable(matmill_tests ${test_sources})
 set_property(SOURCE tests/support/shared_data.cpp PROPERTY COMPILE_DEFINITIONS MATMILL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_include_directories(matmill_tests PRIVATE tests)
-# At -O3 the tests take far longer to compile than they save by running faster.
-target_compile_options(matmill_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+# Optimising a test costs more time than it saves, unless it runs kernels in the emulator.
+target_compile_options(matmill_tests PRIVATE $<$<CONFIG:Release>:-O0>)
+foreach(source IN LISTS test_sources)
+  file(STRINGS ${source} emulates REGEX "simt_emulator.hpp|mirrors.hpp")
+  if(emulates)
+    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+  endif()
+endforeach()
 target_link_libraries(matmill_tests PRIVATE matmill_fuzz_targets matmill_internal GTest::gmock GTest::gtest_main rapidcheck)
 gtest_discover_tests(matmill_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                      PROPERTIES ENVIRONMENT MATMILL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
