@@ -9,6 +9,7 @@
 #include "measure/verify/concurrency.hpp"
 #include "runtime/device.hpp"
 #include "runtime/kernel_cache.hpp"
+#include "runtime/older_card.hpp"
 
 namespace matmill::cli {
 namespace {
@@ -53,14 +54,16 @@ Exit compile_ahead(const CheckOptions& options, Console& console) {
   const measure::CandidateFilter filter = filter_of(options);
   require(options.selection.device.empty() && !filter.names(Backend::cpu),
           "--compile-into compiles for Hopper and runs nothing; leave out --device and the cpu back end");
-  std::vector<Case> cases = cases_of(options, selected_model(options.selection), kAbsentH100);
+  const GpuInfo gpu = as_treated(gpu_info(kAbsentH100));
+  const Device card = absent_card(gpu.compute_capability);
+  std::vector<Case> cases = cases_of(options, selected_model(options.selection), card);
   for (const Case& spec : std::vector(cases)) {
     if (spec.concurrent) cases.push_back(measure::rival_case(spec));
   }
-  if (options.replays > 0) cases.push_back(measure::busy_case(kAbsentH100));
-  const std::vector<KernelSpec> kernels = measure::kernels_of_cases(kAbsentH100, cases, filter);
+  if (options.replays > 0) cases.push_back(measure::busy_case(card));
+  const std::vector<KernelSpec> kernels = measure::kernels_of_cases(card, cases, filter);
   console.line(text("compiling what {} lacks of {} kernels", options.kernel_folder, kernels.size()));
-  compile_into(options.kernel_folder, kernels, gpu_info(kAbsentH100).compute_capability);
+  compile_into(options.kernel_folder, kernels, gpu.compute_capability, code_for(gpu));
   console.line("done; no case was run");
   return Exit::fine;
 }

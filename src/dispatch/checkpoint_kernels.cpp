@@ -24,6 +24,7 @@ struct Model {
   Storage weights;
   DType x;
   Encoding quantized_x = Encoding::plain;
+  Device card = kAbsentH100;
 
   [[nodiscard]] Tensor plain(int64_t rows, int64_t cols) const { return describe({.type = x}, 1, rows, cols); }
 
@@ -63,7 +64,7 @@ MoeProblem layer_of(const Model& model, int64_t tokens, int64_t intermediate, DT
   constexpr int64_t kExperts = 64;
   constexpr int64_t kHidden = 4096;
   MoeProblem layer;
-  layer.device = kAbsentH100;
+  layer.device = model.card;
   layer.x = layer.out = model.plain(tokens, kHidden);
   layer.w_gate_up = model.weight(kExperts, 2 * intermediate, kHidden);
   layer.w_down = model.weight(kExperts, kHidden, intermediate);
@@ -76,7 +77,7 @@ MoeProblem layer_of(const Model& model, int64_t tokens, int64_t intermediate, DT
 
 Problem product_of(const Model& model, Activation activation, int64_t m, int64_t n, int64_t k) {
   Problem product;
-  product.device = kAbsentH100;
+  product.device = model.card;
   product.x = model.plain(m, k);
   product.w = model.weight(1, n, k);
   product.out = model.plain(m, kernels::activated_cols(activation, n));
@@ -116,6 +117,20 @@ std::vector<KernelSpec> checkpoint_kernels() {
     for (const int64_t tokens : kTokenCounts) add_kernels(model, tokens, specs);
   }
   return {specs.begin(), specs.end()};
+}
+
+std::vector<KernelSpec> default_kernels_by_need(int compute_capability) {
+  std::vector<KernelSpec> specs = default_kernels(compute_capability);
+  auto rest = specs.begin();
+  for (const int64_t tokens : {1, 16, 64, 4096}) {
+    std::set<KernelSpec> needed;
+    for (Model model : ordinary_models()) {
+      model.card = absent_card(compute_capability);
+      if (model.x == DType::bf16) add_kernels(model, tokens, needed);
+    }
+    rest = std::stable_partition(rest, specs.end(), [&](const KernelSpec& spec) { return needed.contains(spec); });
+  }
+  return specs;
 }
 
 }  // namespace matmill

@@ -11,4 +11,8 @@ namespace matmill {
 /// activations, in each way that checkpoints store weights, and with the epilogues of their models. Needs no GPU.
 std::vector<KernelSpec> checkpoint_kernels();
 
+/// default_kernels(), for a package without room for all: first those that the same checkpoints load with few tokens,
+/// then with more, then the others.
+std::vector<KernelSpec> default_kernels_by_need(int compute_capability);
+
 }  // namespace matmill

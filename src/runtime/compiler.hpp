@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/gpu.hpp"
 #include "runtime/kernel.hpp"
 
 namespace matmill {
@@ -29,6 +30,8 @@ struct CompilerInput {
 
 /// Machine code for such a card, or PTX that the driver assembles for any later one.
 enum class Code { machine, ptx };
+
+inline Code code_for(const GpuInfo& gpu) { return gpu.stands_in ? Code::ptx : Code::machine; }
 
 CompilerInput compiler_input(const KernelSpec& spec, int compute_capability, Code code = Code::machine);
 

@@ -2,9 +2,9 @@
 
 #include <array>
 #include <deque>
+#include <map>
 #include <mutex>
 
-#include "core/file.hpp"
 #include "core/text.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/older_card.hpp"
@@ -54,7 +54,7 @@ GpuInfo query(CUdevice handle) {
 void describe(Gpu& gpu) {
   const GpuInfo own = query(gpu.handle);
   try {
-    gpu.info = treated_as(own, environment("MATMILL_TREAT_AS"));
+    gpu.info = as_treated(own);
   } catch (const Error& error) {
     gpu.objection = error.what();
   }
@@ -80,6 +80,14 @@ struct Machine {
     }
   }
 };
+
+std::map<int, GpuInfo> absent_cards() {
+  std::map<int, GpuInfo> cards;
+  for (int card = kAmpere; is_absent(absent_card(card)); ++card) {
+    cards[absent_card(card).index] = {"a card that is not there", card, 132, 50 << 20, std::int64_t{80} << 30, ""};
+  }
+  return cards;
+}
 
 Machine& machine() {
   static auto* const instance = new Machine;  // never freed: a static Buffer's destructor uses it
@@ -108,8 +116,8 @@ std::string why_no_gpu() { return machine().why_none; }
 
 const GpuInfo& gpu_info(Device device) {
   if (!is_absent(device)) return gpu_of(device).info;
-  static const GpuInfo h100 = {"an H100 that is not there", 90, 132, 50 << 20, std::int64_t{80} << 30, ""};
-  return h100;
+  static const auto& absent = *new std::map<int, GpuInfo>(absent_cards());
+  return absent.at(device.index);
 }
 
 CUdevice device_handle(Device device) { return gpu_of(device).handle; }

@@ -5,13 +5,21 @@
 
 #include "matmill/problem.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/gpu.hpp"
 
 namespace matmill {
 
-/// gpu_info() describes this one as an H100, on any machine. That is enough to list candidates and their kernels.
-constexpr Device kAbsentH100 = Device::cuda(std::numeric_limits<std::int32_t>::max());
+/// gpu_info() describes these on any machine: a card of an H100's size, with the features and shared memory of that
+/// compute capability. That is enough to list candidates and their kernels.
+constexpr Device absent_card(int compute_capability) {
+  return Device::cuda(std::numeric_limits<std::int32_t>::max() - compute_capability);
+}
 
-constexpr bool is_absent(Device device) { return device.index == kAbsentH100.index; }
+constexpr Device kAbsentH100 = absent_card(kHopper);
+
+constexpr bool is_absent(Device device) {
+  return device.index >= absent_card(120).index && device.index <= absent_card(kAmpere).index;
+}
 
 /// Throws ErrorCode::unavailable if there is no such GPU.
 CUdevice device_handle(Device device);

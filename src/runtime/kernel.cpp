@@ -56,17 +56,18 @@ CUresult load_cubin(const Cubin& cubin, const std::string& entry, CUkernel& kern
   return result;
 }
 
-std::optional<Cubin> shipped_cubin(const CompilerInput& input) {
-  return KernelStore(shipped_kernel_folder()).read(content_key(input));
+std::optional<Cubin> shipped_cubin(const KernelSpec& spec, const GpuInfo& gpu) {
+  const int card = gpu.stands_in ? gpu.compute_capability : shipped_capability(gpu.compute_capability);
+  return KernelStore(shipped_kernel_folder()).read(content_key(compiler_input(spec, card, code_for(gpu))));
 }
 
 CUkernel load_code(const KernelSpec& spec, const GpuInfo& gpu) {
-  const CompilerInput input = compiler_input(spec, gpu.compute_capability, gpu.stands_in ? Code::ptx : Code::machine);
   CUkernel kernel = nullptr;
   // A driver older than the package's compiler refuses its kernels, and the machine's own NVRTC takes over.
-  const auto shipped = shipped_cubin(input);
+  const auto shipped = shipped_cubin(spec, gpu);
   CUresult result = shipped ? load_cubin(*shipped, entry_name(spec), kernel) : CUDA_ERROR_NOT_FOUND;
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY) {
+    const CompilerInput input = compiler_input(spec, gpu.compute_capability, code_for(gpu));
     result = load_cubin(cached_cubin(input, kernel_cache_folder()), entry_name(spec), kernel);
   }
   check(result, "loading " + spec.type);

@@ -138,10 +138,10 @@ Cubin cached_cubin(const CompilerInput& input, const std::string& folder) {
 
 int unkept_kernel_count() { return unkept_kernels; }
 
-void compile_into(const std::string& folder, std::span<const KernelSpec> specs, int compute_capability) {
+void compile_into(const std::string& folder, std::span<const KernelSpec> specs, int compute_capability, Code code) {
   const KernelStore store(folder);
   run_jobs(specs.size(), [&](std::size_t index) {
-    const CompilerInput input = compiler_input(specs[index], compute_capability);
+    const CompilerInput input = compiler_input(specs[index], compute_capability, code);
     const std::string key = content_key(input);
     if (!store.read(key)) store.write(key, cached_cubin(input, kernel_cache_folder()));
   });

@@ -1,6 +1,7 @@
 // Compiled kernels on disk: those that a package ships, and those that this machine has compiled.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -39,6 +40,18 @@ std::string cache_objection(const std::string& folder);
 /// "matmill-kernels" beside the library or the command. Its entries go by content_key() alone and need no NVRTC.
 std::string shipped_kernel_folder();
 
+/// The compute capabilities for which a package has kernels.
+constexpr std::array kShippedCards = {80, 89, 90, 100, 120};
+
+/// Whose shipped kernels a card takes: machine code also runs on later cards of its major version.
+constexpr int shipped_capability(int compute_capability) {
+  int nearest = compute_capability;
+  for (const int card : kShippedCards) {
+    if (card <= compute_capability && card / 10 == compute_capability / 10) nearest = card;
+  }
+  return nearest;
+}
+
 /// Puts what this machine's NVRTC made of `input` in `folder`, if the folder allows.
 void keep_cubin(const CompilerInput& input, const Cubin& cubin, const std::string& folder);
 
@@ -49,6 +62,7 @@ Cubin cached_cubin(const CompilerInput& input, const std::string& folder);
 int unkept_kernel_count();
 
 /// Adds what it lacks of `specs` to a folder of shipped kernels, through the cache and on all cores. Needs no GPU.
-void compile_into(const std::string& folder, std::span<const KernelSpec> specs, int compute_capability);
+void compile_into(const std::string& folder, std::span<const KernelSpec> specs, int compute_capability,
+                  Code code = Code::machine);
 
 }  // namespace matmill

@@ -2,7 +2,6 @@
 
 #include "core/text.hpp"
 #include "runtime/compiler.hpp"
-#include "runtime/gpu.hpp"
 
 namespace matmill {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/file.hpp"
 #include "core/text.hpp"
 
 namespace matmill {
@@ -13,7 +14,8 @@ constexpr std::array kOlderCards = {80, 86, 89};
 
 }  // namespace
 
-GpuInfo treated_as(GpuInfo gpu, std::string_view setting) {
+GpuInfo as_treated(GpuInfo gpu) {
+  const std::string setting = environment("MATMILL_TREAT_AS");
   if (setting.empty() || setting == dotted(gpu.compute_capability)) return gpu;
   const auto older = std::ranges::find(kOlderCards, setting, dotted);
   require(

@@ -7,6 +7,7 @@
 #include "backends/cases.hpp"
 #include "dispatch/dispatch.hpp"
 #include "runtime/device.hpp"
+#include "runtime/kernel_cache.hpp"
 
 namespace matmill {
 namespace {
@@ -14,8 +15,8 @@ namespace {
 using measure::Case;
 using test::with;
 
-std::vector<KernelSpec> chosen_kernels(const Case& spec) {
-  measure::Memory memory(kAbsentH100, measure::Memory::Kind::pretend);
+std::vector<KernelSpec> chosen_kernels(const Case& spec, Device card = kAbsentH100) {
+  measure::Memory memory(card, measure::Memory::Kind::pretend);
   if (spec.task == measure::Task::layer)
     return choose(measure::LayerWorkload(spec, memory).problem())->candidate->kernels();
   return choose(measure::ProductWorkload(spec, memory).problem())->candidate->kernels();
@@ -51,6 +52,23 @@ TEST(CheckpointKernels, ServeTheModelsOfOrdinaryCheckpoints) {
     for (const KernelSpec& kernel : chosen_kernels(spec)) {
       EXPECT_TRUE(shipped.contains(kernel)) << summary(spec) << " needs " << kernel.type;
     }
+  }
+}
+
+TEST(CheckpointKernels, OtherCardsShipThoseForOneTokenFirst) {
+  const std::vector<KernelSpec> ordered = default_kernels_by_need(89);
+  EXPECT_TRUE(std::ranges::is_permutation(ordered, default_kernels(89)));
+  const auto place_for = [&](int64_t m) {
+    return std::ranges::find(ordered,
+                             chosen_kernels(measure::dense_case(Format::int4, m, 4096, 4096), absent_card(89)).back());
+  };
+  EXPECT_LT(place_for(1), place_for(4096));
+  EXPECT_LT(place_for(4096), ordered.end());
+}
+
+TEST(CheckpointKernels, ACardTakesThoseOfAnEarlierOneOfItsMajorVersion) {
+  for (const auto& [card, shipped] : {std::pair{86, 80}, {89, 89}, {90, 90}, {103, 100}, {110, 110}, {121, 120}}) {
+    EXPECT_EQ(shipped_capability(card), shipped);
   }
 }
 

@@ -41,6 +41,20 @@ TEST_F(FakeDriver, ACardTreatedAsAnOlderOneRunsItsPtxWithinItsLimits) {
   expect_in_new_process(run, 0, "");
 }
 
+TEST_F(FakeDriver, AnOlderCardsPtxCanBeCompiledAhead) {
+  const auto run = [] {
+    setenv("MATMILL_TREAT_AS", "8.0", 1);
+    const std::string line = "check --shape 16x256x512 --format int4,fp8-block";
+    const ScratchFolder folder;
+    EXPECT_EQ(command(line + " --compile-into " + folder.path()).status, cli::Exit::fine);
+    const std::vector<std::string> ahead = fake::take_compiled_sources();
+    EXPECT_EQ(command(line).status, cli::Exit::fine);
+    EXPECT_THAT(fake::take_compiled_sources(), AllOf(Not(testing::IsEmpty()), testing::IsSubsetOf(ahead)));
+    return 0;
+  };
+  expect_in_new_process(run, 0, "");
+}
+
 TEST_F(FakeDriver, ACardCannotBeTreatedAsALaterOrAnUnknownOne) {
   for (const char* setting : {"8.9", "12.0", "ampere"}) {
     const auto run = [&] {

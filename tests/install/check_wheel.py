@@ -22,6 +22,8 @@ needs = subprocess.check_output(
 assert f"-manylinux_2_{max(map(int, re.findall(r'GLIBC_2[.]([0-9]+)', needs)))}_" in sys.argv[1]
 kernels = [path.read_bytes() for path in package.glob("native/matmill-kernels/*.kernel")]
 assert any(b"matmill_Stream" in kernel and b"sm_90a" in kernel for kernel in kernels)
+for card in (b"sm_80", b"sm_89", b"sm_100", b"sm_120"):
+    assert any(b"matmill_Strips" in kernel and card in kernel for kernel in kernels)
 
 try:
     message = str(matmill.linear)

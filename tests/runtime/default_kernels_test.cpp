@@ -23,7 +23,10 @@ std::string faults_in(const std::string& log) {
   return faults;
 }
 
-void expect_clean_kernels(int compute_capability) {
+class DefaultKernels : public testing::TestWithParam<int> {};
+
+TEST_P(DefaultKernels, CompileCleanly) {
+  const int compute_capability = GetParam();
   const std::vector<KernelSpec> specs = default_kernels(compute_capability);
   ASSERT_FALSE(specs.empty());
   run_jobs(specs.size(), [&](std::size_t index) {
@@ -35,15 +38,13 @@ void expect_clean_kernels(int compute_capability) {
   });
 }
 
+INSTANTIATE_TEST_SUITE_P(Cards, DefaultKernels, testing::ValuesIn(kShippedCards), testing::PrintToStringParamName());
+
 std::string log_of(const std::string& source) {
   CompilerInput input = compiler_input({"kernels/portable.cuh", "Planted"}, 90);
   input.source = source;
   return compile(input).log;
 }
-
-TEST(DefaultKernels, CompileCleanlyForHopper) { expect_clean_kernels(90); }
-
-TEST(DefaultKernels, CompileCleanlyForAmpere) { expect_clean_kernels(80); }
 
 TEST(KernelLogCheck, CatchesASpill) {
   EXPECT_THAT(faults_in(log_of(R"(
