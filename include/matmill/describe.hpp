@@ -13,7 +13,7 @@ namespace matmill {
 /// A plain row-major matrix.
 MATMILL_API Tensor matrix(const void* data, DType type, std::int64_t rows, std::int64_t cols);
 
-/// The same memory with rows and columns exchanged. Takes plain and fp8-tensor tensors.
+/// The same memory with rows and columns exchanged. Takes plain, fp8-tensor and fp8-block tensors.
 MATMILL_API Tensor transposed(const Tensor& tensor);
 
 /// The choices that an encoding leaves open.

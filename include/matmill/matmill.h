@@ -272,6 +272,25 @@ typedef struct matmill_moe_call {
 
 matmill_status matmill_moe_at(const matmill_moe_problem* problem, const matmill_moe_call* call);
 
+typedef int32_t matmill_pass;
+enum { MATMILL_PASS_FORWARD, MATMILL_PASS_BACKWARD };
+
+/* As in matmill/training.hpp. */
+typedef struct matmill_moe_pass_problem {
+  matmill_moe_problem layer;
+  matmill_view kept;
+  struct {
+    matmill_view x, topk_weights, w_gate_up, w_down, gate_up_bias, down_bias;
+  } gradients;
+  matmill_pass pass;
+  int32_t reserved[31];
+} matmill_moe_pass_problem;
+
+matmill_status matmill_moe_pass_workspace_bytes(const matmill_moe_pass_problem* problem, size_t* bytes);
+matmill_status matmill_moe_pass(const matmill_moe_pass_problem* problem, const matmill_context* context);
+matmill_status matmill_moe_pass_warm(const matmill_moe_pass_problem* problem);
+matmill_status matmill_moe_pass_explain(const matmill_moe_pass_problem* problem, matmill_explanation* result);
+
 typedef struct matmill_workspace matmill_workspace;
 
 matmill_status matmill_workspace_create(matmill_device device, matmill_workspace** result);

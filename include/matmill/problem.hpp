@@ -79,6 +79,8 @@ struct Groups {
   /// out[e, m, n] = sum over expert e's range of x[m, k] * w[n, k]. x and w have one batch and out has one for each
   /// expert; an empty range gives zeros, and nothing outside a range enters. Both operands are plain, or both are
   /// fp8_group, and then each bound is rounded up to a multiple of 128. out is plain; there is no bias or activation.
+  /// With quantize_x fp8_group, the call casts both 16-bit operands by training's recipe, with groups that start with
+  /// each range. The ranges then need no padding, but must not overlap.
   bool divides_k = false;
 };
 

@@ -173,6 +173,22 @@ matmill_status matmill_moe_explain(const matmill_moe_problem* problem, matmill_e
   return guarded([&] { not_null(result, "result") = explain_in_c(required(problem, "problem")); });
 }
 
+matmill_status matmill_moe_pass_workspace_bytes(const matmill_moe_pass_problem* problem, size_t* bytes) {
+  return guarded([&] { not_null(bytes, "bytes") = workspace_bytes(required(problem, "problem")); });
+}
+
+matmill_status matmill_moe_pass(const matmill_moe_pass_problem* problem, const matmill_context* context) {
+  return guarded([&] { moe_pass(required(problem, "problem"), or_default(context)); });
+}
+
+matmill_status matmill_moe_pass_warm(const matmill_moe_pass_problem* problem) {
+  return guarded([&] { warm(required(problem, "problem")); });
+}
+
+matmill_status matmill_moe_pass_explain(const matmill_moe_pass_problem* problem, matmill_explanation* result) {
+  return guarded([&] { not_null(result, "result") = explain_in_c(required(problem, "problem")); });
+}
+
 matmill_status matmill_workspace_create(matmill_device device, matmill_workspace** result) {
   return guarded([&] {
     matmill_workspace*& created = not_null(result, "result");

@@ -23,6 +23,7 @@ static_assert(sizeof(matmill_view) == 40 && sizeof(matmill_tensor) == 256 && siz
 static_assert(sizeof(matmill_problem) == 1016 && sizeof(matmill_moe_problem) == 1320 && sizeof(matmill_call) == 152);
 static_assert(sizeof(matmill_explanation) == 56 && sizeof(matmill_quantize_options) == 128);
 static_assert(sizeof(matmill_moe_call) == 208 && sizeof(matmill_named_array) == 128);
+static_assert(sizeof(matmill_moe_pass_problem) == 1728 && same(Pass::backward, MATMILL_PASS_BACKWARD));
 static_assert(sizeof(matmill_encoding_traits) == 64 && sizeof(matmill_format_traits) == 64);
 
 template <class C>
@@ -210,6 +211,16 @@ MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& ca
   result.gate_up_order = call.gate_up_order;
   result.down_order = call.down_order;
   return result;
+}
+
+MoePassProblem from_c(const matmill_moe_pass_problem& problem) {
+  require_unreserved(problem, "matmill_moe_pass_problem");
+  const auto& [x, topk_weights, w_gate_up, w_down, gate_up_bias, down_bias] = problem.gradients;
+  return {
+      from_c(problem.layer),
+      static_cast<Pass>(problem.pass),
+      from_c(problem.kept),
+      {from_c(x), from_c(topk_weights), from_c(w_gate_up), from_c(w_down), from_c(gate_up_bias), from_c(down_bias)}};
 }
 
 Context from_c(const matmill_context& context) {

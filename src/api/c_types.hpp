@@ -6,6 +6,7 @@
 #include "matmill/checkpoint.hpp"
 #include "matmill/matmill.h"
 #include "matmill/quantize.hpp"
+#include "matmill/training.hpp"
 
 namespace matmill {
 
@@ -16,6 +17,7 @@ Problem from_c(const matmill_problem& problem);
 Problem from_c(const matmill_problem& problem, const matmill_call& call);
 MoeProblem from_c(const matmill_moe_problem& problem);
 MoeProblem from_c(const matmill_moe_problem& problem, const matmill_moe_call& call);
+MoePassProblem from_c(const matmill_moe_pass_problem& problem);
 Context from_c(const matmill_context& context);
 QuantizeOptions from_c(const matmill_quantize_options& options);
 NamedArray from_c(const matmill_named_array& array);

@@ -52,6 +52,7 @@ void warm_fewer_rows(P problem) {
 
 std::size_t workspace_bytes(const Problem& problem) { return caller_workspace_bytes(*pick(problem)->candidate); }
 std::size_t workspace_bytes(const MoeProblem& problem) { return caller_workspace_bytes(*pick(problem)->candidate); }
+std::size_t workspace_bytes(const MoePassProblem& problem) { return caller_workspace_bytes(*pick(problem)->candidate); }
 
 void matmul(const Problem& problem, const Context& context) {
   run(*pick(problem, Purpose::call)->candidate, problem, context);
@@ -65,11 +66,17 @@ void moe(const MoeProblem& problem, const Context& context) {
   run(*pick(problem, Purpose::call)->candidate, problem, context);
 }
 
+void moe_pass(const MoePassProblem& problem, const Context& context) {
+  run(*pick(problem, Purpose::call)->candidate, problem, context);
+}
+
 void warm(const Problem& problem) { warm_fewer_rows(problem); }
 void warm(const MoeProblem& problem) { warm_fewer_rows(problem); }
+void warm(const MoePassProblem& problem) { precompile(problem.device, pick(problem)->candidate->kernels()); }
 
 Explanation explain(const Problem& problem) { return explain_choice(problem); }
 Explanation explain(const MoeProblem& problem) { return explain_choice(problem); }
+Explanation explain(const MoePassProblem& problem) { return explain_choice(problem); }
 
 struct Workspace::Blocks {
   Device device;

@@ -43,12 +43,14 @@ Tensor matrix(const void* data, DType type, std::int64_t rows, std::int64_t cols
 }
 
 Tensor transposed(const Tensor& tensor) {
-  require(traits(tensor.encoding).block.rows == 0,
+  const ScaleBlock block = traits(tensor.encoding).block;
+  require(block.rows == block.cols,
           "cannot transpose a {} tensor, whose scales run along its rows; quantize the transposed values instead",
           name(tensor.encoding));
   Tensor result = tensor;
   std::swap(result.rows, result.cols);
   std::swap(result.values.row_stride, result.values.col_stride);
+  if (block.rows > 0) std::swap(result.scales.row_stride, result.scales.col_stride);
   return result;
 }
 

@@ -157,10 +157,16 @@ void validate_k_groups(const Problem& problem) {
   require(x.cols <= kMaxIndex && out.batches < kMaxIndex,
           "k is {} and out has {} experts; where groups divide k both must be below 2^31 - 1, so split the call",
           x.cols, out.batches);
-  require(x.encoding == w.encoding && (x.encoding == Encoding::plain || x.encoding == Encoding::fp8_group) &&
-              !quantizes_x(problem),
+  require(x.encoding == w.encoding && (x.encoding == Encoding::plain || x.encoding == Encoding::fp8_group),
           "x is {} and w is {}; where groups divide k both must come plain, or both in fp8-group", name(kind_of(x)),
           name(kind_of(w)));
+  require(!quantizes_x(problem) ||
+              (quantize_x.encoding == Encoding::fp8_group && is_half(x.values.type) && is_half(w.values.type)),
+          "quantize_x is {} for an x in {} and a w in {}; where groups divide k it takes f16 or bf16 to fp8-group",
+          name(quantize_x.encoding), name(kind_of(x)), name(kind_of(w)));
+  require(!quantizes_x(problem) || x.cols + out.batches * kAlignedRows <= kMaxIndex,
+          "k is {}; with 128 more for each of {} experts it must be below 2^31, so split the call", x.cols,
+          out.batches);
   require(bias.data == nullptr && epilogue.activation == Activation::none && out.encoding == Encoding::plain,
           "the groups divide k; such a product takes no bias or activation, and its out is f32, f16 or bf16");
   validate_index(groups.index, "the group index");
@@ -223,7 +229,7 @@ void validate_routing(const MoeProblem& problem) {
 
 Format format_of(const Problem& problem) {
   const Kind x = quantizes_x(problem) ? Kind{problem.quantize_x.encoding, DType::e4m3} : kind_of(problem.x);
-  return paired(x, kind_of(problem.w), problem.options);
+  return paired(x, problem.groups.divides_k && quantizes_x(problem) ? x : kind_of(problem.w), problem.options);
 }
 
 Encoding activation_encoding(const MoeProblem& problem) {
@@ -248,6 +254,7 @@ void validate(const Problem& problem) {
   validate_output(problem.out);
   require(!x.packed, "x is packed; only weights can be, so pass it as it was quantized");
   validate_quantization(problem);
+  if (problem.groups.divides_k) validate_k_groups(problem);
   format_of(problem);
   require(x.cols == w.cols, "x has {} columns and w has {}; both must be k, with x as [m, k] and w as [n, k]", x.cols,
           w.cols);
@@ -257,12 +264,10 @@ void validate(const Problem& problem) {
   require(problem.out.rows == x.rows && problem.out.cols == cols, "out is [{}, {}]; it must be {}, here [{}, {}]",
           problem.out.rows, problem.out.cols,
           kernels::is_gated(activation) ? text("[m, n / 2] with {}", name(activation)) : "[m, n]", x.rows, cols);
-  if (problem.groups.divides_k) {
-    validate_k_groups(problem);
-  } else if (is_grouped(problem)) {
-    validate_groups(problem);
-  } else {
+  if (!is_grouped(problem)) {
     validate_batches(problem);
+  } else if (!problem.groups.divides_k) {
+    validate_groups(problem);
   }
   validate_bias(problem.bias, bias_extents(problem), "bias");
 }
@@ -309,16 +314,24 @@ void require_data(const Problem& problem) {
 
 void require_data(const MoeProblem& problem) {
   if (is_empty(problem.out)) return;
+  require_arrays(problem);
+  require_apart_from_inputs(Output(problem.out, "out"), problem);
+}
+
+void require_arrays(const MoeProblem& problem) {
   require_data(problem.x, "x");
   require_data(problem.w_gate_up, "w_gate_up");
   require_data(problem.w_down, "w_down");
   require_data(problem.out, "out");
-  require(problem.top_k == 0 || (problem.topk_ids.data != nullptr && problem.topk_weights.data != nullptr),
-          "topk_ids or topk_weights is null; both need [tokens, top_k] values");
+  require(
+      problem.x.rows * problem.top_k == 0 || (problem.topk_ids.data != nullptr && problem.topk_weights.data != nullptr),
+      "topk_ids or topk_weights is null; both need [tokens, top_k] values");
+}
+
+void require_apart_from_inputs(const Output& out, const MoeProblem& problem) {
   const Tensor& up = problem.w_gate_up;
   const Tensor& down = problem.w_down;
   const Extents choices = {1, problem.x.rows, problem.top_k};
-  const Output out(problem.out, "out");
   out.require_apart(problem.x, "x");
   out.require_apart(up, "w_gate_up");
   out.require_apart(down, "w_down");

@@ -20,6 +20,11 @@ void require_data(const Tensor& tensor, std::string_view role);
 void require_data(const Problem& problem);
 void require_data(const MoeProblem& problem);
 
+/// The two halves of that for a layer.
+class Output;
+void require_arrays(const MoeProblem& problem);
+void require_apart_from_inputs(const Output& out, const MoeProblem& problem);
+
 inline bool is_empty(const Tensor& tensor) { return tensor.batches == 0 || tensor.rows == 0 || tensor.cols == 0; }
 
 inline bool is_grouped(const Problem& problem) { return problem.groups.grouping != Grouping::none; }

@@ -1,6 +1,7 @@
 #include "dispatch/dispatch.hpp"
 
-#include "core/problem.hpp"
+#include "backends/training/composed_pass.hpp"
+#include "core/layer_pass.hpp"
 #include "core/text.hpp"
 #include "core/workspace.hpp"
 #include "dispatch/bounded_cache.hpp"
@@ -28,6 +29,13 @@ Choice<P> decide(const P& problem) {
   return {offered.candidates.front(), text("{} was requested", name(requested))};
 }
 
+Choice<MoePassProblem> decide(const MoePassProblem& problem) {
+  validate(problem);
+  const auto chosen = [](const Problem& product) { return Offer{{choose(product)->candidate}, {}}; };
+  return {training::offer_pass(problem, backends_for(problem.device).back(), chosen).candidates.front(),
+          "each of its products runs as it would alone"};
+}
+
 template <class P>
 std::shared_ptr<const Choice<P>> remembered_choice(const P& problem) {
   // Never destroyed: candidates hold objects of libraries that may be gone by then.
@@ -39,6 +47,9 @@ std::shared_ptr<const Choice<P>> remembered_choice(const P& problem) {
 
 std::shared_ptr<const Choice<Problem>> choose(const Problem& problem) { return remembered_choice(problem); }
 std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem) { return remembered_choice(problem); }
+std::shared_ptr<const Choice<MoePassProblem>> choose(const MoePassProblem& problem) {
+  return remembered_choice(problem);
+}
 
 template <class P>
 std::size_t caller_workspace_bytes(const BasicCandidate<P>& candidate) {
@@ -47,7 +58,7 @@ std::size_t caller_workspace_bytes(const BasicCandidate<P>& candidate) {
 
 template <class P>
 void run(const BasicCandidate<P>& candidate, const P& problem, const Context& context) {
-  if (is_empty(problem.out)) return;
+  if (has_no_work(problem)) return;
   require_data(problem);
   const Context aligned = with_aligned_workspace(context, candidate.workspace_bytes(), "workspace_bytes()");
   const DeviceScope scope(problem.device);
@@ -56,7 +67,9 @@ void run(const BasicCandidate<P>& candidate, const P& problem, const Context& co
 
 template std::size_t caller_workspace_bytes(const Candidate&);
 template std::size_t caller_workspace_bytes(const MoeCandidate&);
+template std::size_t caller_workspace_bytes(const BasicCandidate<MoePassProblem>&);
 template void run(const Candidate&, const Problem&, const Context&);
 template void run(const MoeCandidate&, const MoeProblem&, const Context&);
+template void run(const BasicCandidate<MoePassProblem>&, const MoePassProblem&, const Context&);
 
 }  // namespace matmill

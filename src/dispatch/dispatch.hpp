@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/candidate.hpp"
+#include "matmill/training.hpp"
 #include "runtime/gpu.hpp"
 
 namespace matmill {
@@ -21,6 +22,10 @@ GpuInfo usable_gpu(Device device, const Options& options);
 Offer offer(Backend backend, const Problem& problem, Breadth breadth);
 MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth);
 
+using PassOffer = BasicOffer<MoePassProblem>;
+/// The automatic choice may mix back ends. It comes first in the offer of the one that runs its first product.
+PassOffer offer(Backend backend, const MoePassProblem& problem, Breadth breadth);
+
 template <class P>
 struct Choice {
   std::shared_ptr<const BasicCandidate<P>> candidate;
@@ -32,6 +37,7 @@ struct Choice {
 /// back end.
 std::shared_ptr<const Choice<Problem>> choose(const Problem& problem);
 std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem);
+std::shared_ptr<const Choice<MoePassProblem>> choose(const MoePassProblem& problem);
 
 /// The workspace to ask of a caller, with room to align it.
 template <class P>

@@ -6,6 +6,8 @@
 #include "backends/steps/staged_operands.hpp"
 #include "backends/steps/unfused_epilogue.hpp"
 #include "backends/steps/unfused_moe.hpp"
+#include "backends/training/cast_ranges.hpp"
+#include "backends/training/composed_pass.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "dispatch/dispatch.hpp"
@@ -70,6 +72,7 @@ struct Inquiry {
   [[nodiscard]] Offer ask(const Problem& problem) const {
     const auto offer_product = [&](const Problem& product) { return with_any_epilogue(product); };
     if (!quantizes_x(problem)) return offer_product(problem);
+    if (problem.groups.divides_k) return training::offer_cast_ranges(problem, offer_product);
     const Offer fused = entry.offer_quantizing ? entry.offer_quantizing(problem, gpu, breadth) : Offer{};
     return fused_first(unless_untried(fused, quantized_input::product_of(problem)),
                        [&] { return quantized_input::offer(problem, entry.x_scales, offer_product); });
@@ -123,6 +126,17 @@ Offer offer(Backend backend, const Problem& problem, Breadth breadth) {
 
 MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
   return offer_of(registration_of(backend), problem, breadth);
+}
+
+PassOffer offer(Backend backend, const MoePassProblem& problem, Breadth breadth) {
+  PassOffer own =
+      training::offer_pass(problem, backend, [&](const Problem& product) { return offer(backend, product, breadth); });
+  if (problem.options.backend != Backend::automatic) return own;
+  const auto chosen = choose(problem)->candidate;
+  if (chosen->backend() != backend) return own;
+  std::erase_if(own.candidates, [&](const auto& candidate) { return candidate->config() == chosen->config(); });
+  own.candidates.insert(own.candidates.begin(), chosen);
+  return own;
 }
 
 template <class P>

@@ -99,4 +99,12 @@ ProblemKey::ProblemKey(const MoeProblem& problem) {
 }
 // NOLINTEND(cppcoreguidelines-pro-type-member-init)
 
+ProblemKey::ProblemKey(const MoePassProblem& problem) : ProblemKey(static_cast<const MoeProblem&>(problem)) {
+  const auto& [x, topk_weights, w_gate_up, w_down, gate_up_bias, down_bias] = problem.gradients;
+  add_words(problem.pass);
+  add(problem.kept);
+  for (const View* gradient : {&x, &topk_weights, &w_gate_up, &w_down, &gate_up_bias, &down_bias})
+    add_optional(*gradient);
+}
+
 }  // namespace matmill

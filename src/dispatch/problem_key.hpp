@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "matmill/problem.hpp"
+#include "matmill/training.hpp"
 
 namespace matmill {
 
@@ -16,6 +16,7 @@ class ProblemKey {
  public:
   explicit ProblemKey(const Problem& problem);
   explicit ProblemKey(const MoeProblem& problem);
+  explicit ProblemKey(const MoePassProblem& problem);
 
   [[nodiscard]] std::string_view bytes() const {
     return {reinterpret_cast<const char*>(words_.data()), size_ * sizeof(std::int64_t)};
@@ -32,7 +33,7 @@ class ProblemKey {
   void add(Activation activation, const SwigluParameters& swiglu);
   void add(Device device, const Options& options);
 
-  std::array<std::int64_t, 160> words_;  // left uninitialised past size_: keys are built on every call
+  std::array<std::int64_t, 192> words_;  // left uninitialised past size_: keys are built on every call
   std::size_t size_ = 0;
 };
 

@@ -13,6 +13,7 @@
 #include "backends/steps/quantized_input.hpp"
 #include "backends/steps/staged_operands.hpp"
 #include "backends/steps/unfused_epilogue.hpp"
+#include "backends/training/steps.hpp"
 #include "core/parse.hpp"
 #include "core/problem.hpp"
 #include "dispatch/dispatch.hpp"
@@ -118,7 +119,7 @@ std::vector<KernelSpec> default_kernels(int compute_capability) {
     if (entry.runs_on(compute_capability)) append(specs, entry.default_kernels(compute_capability));
   }
   for (const auto& steps : {unfused_epilogue::default_kernels(), staged_operands::default_kernels(),
-                            LayerPlan::default_kernels(), quantizing::default_kernels()}) {
+                            LayerPlan::default_kernels(), training::default_kernels(), quantizing::default_kernels()}) {
     append(specs, steps);
   }
   std::ranges::sort(specs);

@@ -29,11 +29,13 @@ struct Choices {
   std::unique_ptr<const Table> table;  ///< may be null
   BoundedCache<Known<Problem>> products{kChoicesPerGeneration};
   BoundedCache<Known<MoeProblem>> layers{kChoicesPerGeneration};
+  BoundedCache<Known<MoePassProblem>> passes{kChoicesPerGeneration};
   std::atomic<int64_t> calls = 0;
   std::atomic<int64_t> hits = 0;
 
   auto& cache_for(const Problem& /*problem*/) { return products; }
   auto& cache_for(const MoeProblem& /*problem*/) { return layers; }
+  auto& cache_for(const MoePassProblem& /*problem*/) { return passes; }
 };
 
 class Session {
@@ -124,6 +126,10 @@ std::shared_ptr<const Choice<Problem>> choose(const Problem& problem, Purpose pu
 }
 
 std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem, Purpose purpose) {
+  return Session::instance().choose(problem, purpose);
+}
+
+std::shared_ptr<const Choice<MoePassProblem>> choose(const MoePassProblem& problem, Purpose purpose) {
   return Session::instance().choose(problem, purpose);
 }
 

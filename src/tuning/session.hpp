@@ -19,5 +19,6 @@ enum class Purpose { question, call };
 /// Like matmill::choose(), but follows the tuning file, and records a call.
 std::shared_ptr<const Choice<Problem>> choose(const Problem& problem, Purpose purpose);
 std::shared_ptr<const Choice<MoeProblem>> choose(const MoeProblem& problem, Purpose purpose);
+std::shared_ptr<const Choice<MoePassProblem>> choose(const MoePassProblem& problem, Purpose purpose);
 
 }  // namespace matmill::tuning

@@ -4,8 +4,7 @@
 #include <bit>
 
 #include "backends/cublaslt/cublaslt.hpp"
-#include "core/parts.hpp"
-#include "core/problem.hpp"
+#include "core/layer_pass.hpp"
 #include "core/text.hpp"
 #include "core/version.hpp"
 #include "kernels/activations.cuh"
@@ -127,6 +126,17 @@ Signature signature_of(const MoeProblem& problem) {
   if (gate_up_order != nullptr) words += " gate-up-order";
   if (down_order != nullptr) words += " down-order";
   return {words, x.rows};
+}
+
+Signature signature_of(const MoePassProblem& problem) {
+  Signature signature = signature_of(static_cast<const MoeProblem&>(problem));
+  signature.words += problem.pass == Pass::forward ? " forward-pass" : " backward-pass";
+  for (const auto& [member, role, extents] : gradient_parts(problem)) {
+    const View& view = problem.gradients.*member;
+    if (problem.pass == Pass::backward && view.data != nullptr)
+      signature.words += text(" {}={}", role, name(view.type));
+  }
+  return signature;
 }
 
 Origin origin_of(Device device, Backend backend) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "matmill/problem.hpp"
+#include "matmill/training.hpp"
 
 namespace matmill::tuning {
 
@@ -22,6 +22,7 @@ struct Signature {
 /// `problem` is valid.
 Signature signature_of(const Problem& problem);
 Signature signature_of(const MoeProblem& problem);
+Signature signature_of(const MoePassProblem& problem);
 
 struct Origin {
   std::string card;

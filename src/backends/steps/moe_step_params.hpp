@@ -17,6 +17,9 @@ inline kernels::RouteParams route_params(const MoeProblem& problem, const Routin
   return {choices, routing.offsets, routing.token_of_slot, routing.slot_of_pair};
 }
 
+/// It keeps the pairs of each expert in their order.
+void route_on_cpu(const kernels::RouteParams& p);
+
 inline kernels::CombineParams combine_params(const MoeProblem& problem, const Routing& routing, void* expert_out) {
   return {routing.slot_of_pair, problem.weights_on_input ? View{} : problem.topk_weights, problem.top_k, expert_out,
           problem.out};

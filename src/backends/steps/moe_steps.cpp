@@ -36,25 +36,6 @@ const CombineKernel& combine_kernel(DType type, bool vectors) {
   return variants[(type == DType::f16 ? 2 : 0) + (vectors ? 1 : 0)];
 }
 
-void route_on_cpu(const RouteParams& p) {
-  const Choices& choices = p.choices;
-  const auto expert_of = [&](uint32_t pair) {
-    return choices.ids.type == DType::i64 ? choices.expert<int64_t, false>(pair) : choices.expert<int32_t, false>(pair);
-  };
-  std::fill_n(p.offsets, choices.experts + 1, 0);
-  for (uint32_t pair = 0; pair < choices.pairs; ++pair) {
-    if (const uint32_t expert = expert_of(pair); expert < choices.experts) ++p.offsets[expert + 1];
-  }
-  std::partial_sum(p.offsets, p.offsets + choices.experts + 1, p.offsets);
-  std::vector<int32_t> next(p.offsets, p.offsets + choices.experts);
-  for (uint32_t pair = 0; pair < choices.pairs; ++pair) {
-    const uint32_t expert = expert_of(pair);
-    const int32_t slot = expert < choices.experts ? next[expert]++ : -1;
-    p.slot_of_pair[pair] = slot;
-    if (slot >= 0) p.token_of_slot[slot] = static_cast<int32_t>(pair / choices.top_k);
-  }
-}
-
 void combine_on_cpu(const CombineParams& p, DType type) {
   std::vector<float> sums(p.out.cols);
   for (int64_t token = 0; token < p.out.rows; ++token) {
@@ -72,6 +53,22 @@ void combine_on_cpu(const CombineParams& p, DType type) {
 }
 
 }  // namespace
+
+void route_on_cpu(const RouteParams& p) {
+  const Choices& choices = p.choices;
+  std::fill_n(p.offsets, choices.experts + 1, 0);
+  for (uint32_t pair = 0; pair < choices.pairs; ++pair) {
+    if (const uint32_t expert = choices.any_expert(pair); expert < choices.experts) ++p.offsets[expert + 1];
+  }
+  std::partial_sum(p.offsets, p.offsets + choices.experts + 1, p.offsets);
+  std::vector<int32_t> next(p.offsets, p.offsets + choices.experts);
+  for (uint32_t pair = 0; pair < choices.pairs; ++pair) {
+    const uint32_t expert = choices.any_expert(pair);
+    const int32_t slot = expert < choices.experts ? next[expert]++ : -1;
+    p.slot_of_pair[pair] = slot;
+    if (slot >= 0) p.token_of_slot[slot] = static_cast<int32_t>(pair / choices.top_k);
+  }
+}
 
 Routing Routing::take(Arena& arena, const MoeProblem& problem) {
   const int64_t pairs = problem.x.rows * problem.top_k;

@@ -32,7 +32,8 @@ Offer offer(const Problem& problem, ScaleOrder order, const OfferProduct& offer_
 
 Problem product_of(const Problem& problem) {
   Arena arena;
-  return quantizes_x(problem) ? Steps(problem, arena, ScaleOrder::row_major).product : problem;
+  if (!quantizes_x(problem) || problem.groups.divides_k) return problem;
+  return Steps(problem, arena, ScaleOrder::row_major).product;
 }
 
 }  // namespace matmill::quantized_input

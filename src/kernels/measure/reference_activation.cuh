@@ -12,6 +12,10 @@ struct Spread {
   double spread;
 };
 
+MATMILL_DEVICE Spread times(Spread a, Spread b) {
+  return {a.value * b.value, a.spread * (absolute(b.value) + b.spread) + absolute(a.value) * b.spread};
+}
+
 struct ReferenceActivation {
   Activation activation;
   SwigluParameters swiglu;
@@ -77,10 +81,6 @@ struct ReferenceActivation {
   [[nodiscard]] MATMILL_DEVICE Spread shifted(Spread up) const {
     const double clamped = -at_most_limit({-at_most_limit(up).value, 0}).value;
     return {clamped + swiglu.up_offset, up.spread + kRounding * absolute(swiglu.up_offset)};
-  }
-
-  static MATMILL_DEVICE Spread times(Spread a, Spread b) {
-    return {a.value * b.value, a.spread * (absolute(b.value) + b.spread) + absolute(a.value) * b.spread};
   }
 };
 

@@ -43,6 +43,11 @@ struct Choices {
     const uint32_t id = global_id<Id, kDense>(pair);
     return expert_map != nullptr ? mapped(id) : id;
   }
+
+  /// For ids of either type, with any strides.
+  [[nodiscard]] MATMILL_HD uint32_t any_expert(uint32_t pair) const {
+    return ids.type == DType::i64 ? expert<int64_t, false>(pair) : expert<int32_t, false>(pair);
+  }
 };
 
 struct RouteParams {

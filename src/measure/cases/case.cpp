@@ -20,7 +20,7 @@ std::vector<int32_t> aligned_index(std::span<const int32_t> rows, int64_t spare_
   return index;
 }
 
-int32_t token_multiple(Format format) { return format == Format::fp8_block ? 128 : 1; }
+constexpr int32_t kFp8Tokens = traits(Encoding::fp8_group).block.cols;
 
 std::string departures(std::string_view role, const Layout& layout) {
   const auto& [transposed, padding, offset, column_major_scales, scale_offset, tensor_scale_per_row] = layout;
@@ -90,13 +90,15 @@ Case grouped_case(Format format, Grouping grouping, std::span<const int32_t> row
 }
 
 Case weight_gradient_case(Format format, Grouping grouping, std::span<const int32_t> rows, int64_t n, int64_t k,
-                          int64_t spare_rows) {
+                          int64_t spare_rows, bool casts) {
+  const bool is_plain = format != Format::fp8_block || casts;
   std::vector<int32_t> padded(rows.begin(), rows.end());
-  for (int32_t& count : padded) count = round_up(count, token_multiple(format));
+  for (int32_t& count : padded) count = round_up(count, is_plain ? 1 : kFp8Tokens);
   Case spec = grouped_case(format, grouping, padded, n, k, spare_rows);
   spec.task = Task::weight_gradient;
-  spec.x.transposed = spec.w.transposed = format != Format::fp8_block;
-  if (format == Format::fp8_block) spec.w_encoding = Encoding::fp8_group;
+  spec.quantizes_x = casts;
+  spec.x.transposed = spec.w.transposed = is_plain;
+  if (!is_plain) spec.w_encoding = Encoding::fp8_group;
   return spec;
 }
 
@@ -109,6 +111,18 @@ Case layer_case(Format format, int32_t experts, int64_t hidden, int64_t intermed
   spec.experts = experts;
   spec.routing = std::move(routing);
   return spec;
+}
+
+Case pass_case(Case layer, Pass pass) {
+  layer.pass = pass;
+  if (pass == Pass::forward) return layer;
+  layer.out_type.reset();
+  const bool in_fp8 = layer.format == Format::fp8_block;
+  if (in_fp8) layer.w.transposed = layer.w.column_major_scales = true;
+  const DType type = x_storage(layer).type;
+  const auto of_weights = in_fp8 || w_storage(layer).encoding == Encoding::plain ? std::optional(type) : std::nullopt;
+  layer.gradients = {type, layer.routing.weight_type, of_weights, of_weights, layer.bias_type, layer.bias_type};
+  return layer;
 }
 
 std::vector<Case> links_of(const Case& chain) {
@@ -141,6 +155,7 @@ Encoding x_quantization(const Case& spec) {
 }
 
 Storage w_storage(const Case& spec) {
+  if (spec.task == Task::weight_gradient && spec.quantizes_x) return x_storage(spec);
   const FormatTraits format = traits(spec.format);
   return {.encoding = contains(format.other_weights, spec.w_encoding) ? spec.w_encoding : format.w,
           .type = type_from(format.plain_types, spec.activation_type),
@@ -164,6 +179,7 @@ std::vector<std::string> mode_words(const Case& spec) {
   const Activation usual = spec.task == Task::layer ? Activation::swiglu : Activation::none;
   const auto [slope, limit, up_offset] = swiglu;
   if (spec.task == Task::weight_gradient) words.emplace_back("weight-gradient");
+  if (spec.pass) words.emplace_back(spec.pass == Pass::forward ? "forward-pass" : "backward-pass");
   if (x_quantization(spec) != Encoding::plain) words.emplace_back("quantize-x");
   if (spec.static_scales) words.emplace_back("static-scales");
   if (spec.variant.weights_on_input) words.emplace_back("weights-on-input");
@@ -206,13 +222,19 @@ std::vector<Segment> segments_of(const Case& spec) {
   } else if (spec.grouping != Grouping::none) {
     const GroupIndex groups{static_cast<IndexKind>(spec.grouping), spec.index.data(), spec.experts,
                             static_cast<int32_t>(spec.m)};
-    const KRanges ranges{groups, token_multiple(spec.format)};
+    const KRanges ranges{groups, x_storage(spec).encoding == Encoding::plain ? 1 : kFp8Tokens};
     for (int32_t i = 0; i < groups.segments(); ++i) {
       segments.push_back(spec.task == Task::weight_gradient ? ranges.range(i) : groups.segment(i));
     }
   }
   std::erase_if(segments, [](Segment segment) { return segment.rows == 0; });
   return segments;
+}
+
+int64_t longest_segment(const Case& spec) {
+  int32_t most = 0;
+  for (const Segment segment : segments_of(spec)) most = std::max(most, segment.rows);
+  return most;
 }
 
 int64_t total_rows(const Case& spec) {

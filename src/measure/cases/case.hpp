@@ -1,6 +1,7 @@
 // One workload of `bench` or `check`, as plain data.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -9,7 +10,7 @@
 
 #include "core/formats.hpp"
 #include "kernels/groups.cuh"
-#include "matmill/describe.hpp"
+#include "matmill/training.hpp"
 
 namespace matmill::measure {
 
@@ -74,6 +75,8 @@ struct Case {
   std::vector<std::int32_t> index;
   LayerRouting routing;
   LayerVariant variant;
+  std::optional<Pass> pass;                       ///< of a layer in training
+  std::array<std::optional<DType>, 6> gradients;  ///< that a backward pass computes, in the order of MoeGradients
   std::string quantizer;
   std::int64_t qkv_width = 0;        ///< of a chain
   std::int64_t attention_width = 0;  ///< of a chain: the columns of qkv that the next product takes
@@ -121,12 +124,16 @@ Case grouped_case(Format format, Grouping grouping, std::span<const std::int32_t
                   std::int64_t spare_rows = 0);
 
 /// The gradient of that product's weights. Plain operands have their tokens as rows in memory; for fp8-block, each
-/// expert's count is raised to a multiple of 128.
+/// expert's count is raised to a multiple of 128, unless the call is to cast the operands.
 Case weight_gradient_case(Format format, Grouping grouping, std::span<const std::int32_t> rows, std::int64_t n,
-                          std::int64_t k, std::int64_t spare_rows = 0);
+                          std::int64_t k, std::int64_t spare_rows = 0, bool casts = false);
 
 Case layer_case(Format format, std::int32_t experts, std::int64_t hidden, std::int64_t intermediate,
                 LayerRouting routing, Activation activation = Activation::swiglu);
+
+/// A layer's pass in training. The backward pass gives the gradient of every plain input, in x's type, and has FP8
+/// weights stored transposed.
+Case pass_case(Case layer, Pass pass);
 
 /// The products of a chain, each with the layout in which the one before leaves its x.
 std::vector<Case> links_of(const Case& chain);
@@ -150,6 +157,7 @@ std::vector<std::int32_t> local_experts(const Case& spec);
 /// The rows that each expert multiplies: of a grouped problem's buffer, or of a layer's slots sorted by expert.
 /// Empty segments are left out.
 std::vector<Segment> segments_of(const Case& spec);
+std::int64_t longest_segment(const Case& spec);
 
 /// The rows that are multiplied, over all batches or groups.
 std::int64_t total_rows(const Case& spec);

@@ -52,9 +52,20 @@ double used_weights(const Case& spec) {
   return real(std::ssize(experts));
 }
 
+bool trains_weights(const Case& spec) {
+  const auto& [x, topk_weights, w_gate_up, w_down, gate_up_bias, down_bias] = spec.gradients;
+  return w_gate_up || w_down;
+}
+
+double gradient_elements(const Case& spec) {
+  return trains_weights(spec) ? stacked_weights(spec) * weight_elements(spec) : 0;
+}
+
 }  // namespace
 
-double flops(const Case& spec) { return 2 * real(total_rows(spec)) * weight_elements(spec); }
+double flops(const Case& spec) {
+  return 2 * real(total_rows(spec)) * weight_elements(spec) * (trains_weights(spec) ? 2 : 1);
+}
 
 double traffic_bytes(const Case& spec) {
   if (spec.task == Task::chain) return over_links(spec, traffic_bytes);
@@ -65,7 +76,8 @@ double traffic_bytes(const Case& spec) {
            stacked_weights(spec) * weight_elements(spec) * out_bytes(spec);
   }
   const double weights = used_weights(spec) * weight_elements(spec) * stored_bytes(w_storage(spec));
-  if (spec.task == Task::layer) return weights + x_elements * (2 + out_bytes(spec));
+  const double of_training = spec.pass ? 2 * (real(total_rows(spec)) * real(spec.n) + gradient_elements(spec)) : 0;
+  if (spec.task == Task::layer) return weights + x_elements * (2 + out_bytes(spec)) + of_training;
   const double rows = real(total_rows(spec));
   return weights + (spec.broadcast_x ? x_elements : rows * real(spec.k)) * stored_bytes(x_storage(spec)) +
          rows * real(out_cols(spec)) * out_bytes(spec);
@@ -97,7 +109,9 @@ double memory_bytes(const Case& spec, int weight_copies) {
     return rows * real(spec.n + spec.k) * 4 * weight_copies + stacked_weights(spec) * weight_elements(spec) * per_sum;
   }
   if (spec.task == Task::product) return inputs + rows * real(spec.n) * per_sum;
-  return inputs + (real(total_rows(spec)) + rows) * real(spec.n + spec.k) * (kReferenceBytes + 4);
+  return inputs +
+         (real(total_rows(spec)) + rows) * real(spec.n + spec.k) * (kReferenceBytes + 4) * (spec.pass ? 2 : 1) +
+         gradient_elements(spec) * (kReferenceBytes + 8);
 }
 
 }  // namespace matmill::measure

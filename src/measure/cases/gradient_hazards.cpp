@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <array>
 #include <limits>
 
+#include "core/layer_pass.hpp"
 #include "measure/cases/hazards.hpp"
 #include "measure/cases/routing.hpp"
 
@@ -71,6 +73,11 @@ Cases weight_gradients(bool /*small*/) {
     c.x_fp8_type = DType::e5m2;
   }));
   cases.push_back(with(gradient(fp16, Grouping::offsets, rows, 72, 128), [](Case& c) { c.x.padding = 8; }));
+  for (const Grouping grouping : kRanges) {
+    cases.push_back(varied(weight_gradient_case(fp8_block, grouping, rows, 136, 72, 16, /*casts=*/true)));
+  }
+  cases.push_back(
+      with(cases.back(), [](Case& c) { c.activation_type = DType::f16, c.n = 37, c.w = {}, c.nan_row = 5; }));
   cases.push_back(gradient(fp32, Grouping::offsets, rows, 24, 40));
   cases.push_back(gradient(bf16, Grouping::offsets, rows, 37, 51));
   cases.push_back(with(gradient(bf16, Grouping::offsets, rows, 64, 64, 2), [](Case& c) { c.x = c.w = {}; }));
@@ -97,11 +104,95 @@ Cases bad_ranges(bool /*small*/) {
   return cases;
 }
 
+Case layer(Format format, LayerRouting routing, int64_t hidden = 128, int64_t intermediate = 128,
+           Activation activation = Activation::swiglu) {
+  return varied(layer_case(format, 3, hidden, intermediate, std::move(routing), activation));
+}
+
+Cases in_both_passes(const Cases& layers) {
+  Cases cases;
+  for (const Case& spec : layers) {
+    for (const Pass pass : {Pass::forward, Pass::backward}) cases.push_back(pass_case(spec, pass));
+  }
+  return cases;
+}
+
+Cases layer_passes(bool /*small*/) {
+  using enum Activation;
+  const LayerRouting few = random_routing(9, 2, 3, 1);
+  Cases cases;
+  for (const Format format : {bf16, fp8_block}) {
+    cases.push_back(layer(format, routing_with_rows(Counts{140, 0, 17}, 2), 256));
+    cases.push_back(with(layer(format, few, 72, 200), [](Case& c) {
+      c.epilogue.swiglu = kTightSwiglu;
+      c.bias_type = DType::f32;
+      c.routing.id_type = DType::i64;
+      c.routing.weight_type = DType::bf16;
+    }));
+    cases.push_back(with(layer(format, few, 64, 128, relu2), [](Case& c) {
+      c.variant.weights_on_input = true;
+      c.bias_type = DType::bf16;
+      c.x.padding = c.out.padding = 8;
+    }));
+  }
+  cases.push_back(layer(fp16, few, 37, 51));
+  cases.push_back(with(layer(fp8_block, few, 37, 51, gelu), [](Case& c) { c.activation_type = DType::f16; }));
+  for (const Activation activation : {silu, gelu_tanh, geglu, geglu_tanh, reglu2}) {
+    cases.push_back(layer(bf16, few, 32, 32, activation));
+  }
+  for (const Format format : {int4, mxfp4_a16, fp8_a16, fp8_row}) cases.push_back(layer(format, few, 128, 64));
+  return in_both_passes(cases);
+}
+
+Cases routed_passes(bool /*small*/) {
+  Cases cases;
+  for (const Format format : {bf16, fp8_block}) {
+    const auto add = [&](const LayerRouting& routing, const char* label) {
+      cases.push_back(
+          with(layer(format, routing, 64, 32), [&](Case& c) { c.label = label, c.bias_type = DType::f32; }));
+    };
+    LayerRouting routing = random_routing(12, 3, 3, 7);
+    std::fill_n(routing.ids.begin(), 3, 0);
+    std::fill_n(routing.ids.begin() + 6, 5, -1);
+    routing.ids.back() = 3;
+    add(routing, "a token of all 0, one of all -1, an id past the stack");
+    std::ranges::fill(routing.ids, -1);
+    add(routing, "every id -1");
+    routing.ids.clear();
+    add(routing, "no tokens");
+    routing = random_routing(20, 4, 8, 8);
+    routing.expert_map = {-1, 2, -1, 0, -1, -1, 1};
+    add(routing, "an expert map, and ids past its end");
+  }
+  return in_both_passes(cases);
+}
+
+/// Each gradient alone, in float32.
+Cases single_gradients(bool /*small*/) {
+  Cases cases;
+  for (const Format format : {bf16, fp8_block}) {
+    Case spec = pass_case(layer(format, random_routing(7, 2, 3, 2), 32, 32), Pass::backward);
+    spec.bias_type = DType::bf16;
+    spec.variant.weights_on_input = format == fp8_block;
+    for (std::size_t i = 0; i < spec.gradients.size(); ++i) {
+      spec.gradients = {};
+      spec.gradients.at(i) = DType::f32;
+      spec.label = gradient_parts({}).at(i).name;
+      cases.push_back(spec);
+    }
+  }
+  return cases;
+}
+
 }  // namespace
 
 std::span<const HazardKind> gradient_hazards() {
-  static constexpr auto kKinds = std::to_array<HazardKind>(
-      {{"input-gradients", input_gradients}, {"weight-gradients", weight_gradients}, {"bad-ranges", bad_ranges}});
+  static constexpr auto kKinds = std::to_array<HazardKind>({{"input-gradients", input_gradients},
+                                                            {"weight-gradients", weight_gradients},
+                                                            {"bad-ranges", bad_ranges},
+                                                            {"layer-passes", layer_passes},
+                                                            {"routed-passes", routed_passes},
+                                                            {"single-gradients", single_gradients}});
   return kKinds;
 }
 

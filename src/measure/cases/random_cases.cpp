@@ -80,14 +80,16 @@ Case random_weight_gradient(Dice& dice, Format format) {
   const Grouping grouping = dice.pick({Grouping::offsets, Grouping::starts, Grouping::ends});
   const int64_t n = random_width(dice, 384);
   const int64_t k = random_width(dice, 384);
-  Case spec = varied(weight_gradient_case(format, grouping, rows, n, k, dice.pick({0, 0, 3, 64})));
+  const int64_t spare_rows = dice.pick({0, 0, 3, 64});
+  const bool casts = format == Format::fp8_block && dice.one_in(2);
+  Case spec = varied(weight_gradient_case(format, grouping, rows, n, k, spare_rows, casts));
   if (dice.one_in(2)) spec.out_type = random_plain_type(dice);
   if (dice.one_in(8)) spec.options.max_sms = static_cast<int32_t>(dice.between(1, 140));
   spec.epilogue.accumulate = dice.one_in(3);
   spec.x.padding = dice.pick({0, 0, 0, 2, 32});
   spec.w.padding = dice.pick({0, 0, 0, 2, 32});
   spec.out = random_layout(dice, true);
-  spec.x.column_major_scales = spec.w.column_major_scales = format == Format::fp8_block && dice.one_in(2);
+  spec.x.column_major_scales = spec.w.column_major_scales = format == Format::fp8_block && !casts && dice.one_in(2);
   return spec;
 }
 
@@ -112,7 +114,8 @@ Case random_case(Dice& dice, Format format) {
     spec.out.padding = dice.pick({0, 0, 0, 2, 64});
     spec.variant = {dice.one_in(6), dice.one_in(6), dice.one_in(6), {}};
     draw_static_scales(dice, spec);
-    return spec;
+    if (spec.variant.gate_up_order || spec.variant.down_order || !dice.one_in(2)) return spec;
+    return pass_case(spec, dice.pick({Pass::forward, Pass::backward}));
   }
   if (dice.one_in(3)) add_random_epilogue(dice, spec);
   spec.quantizes_x = dice.one_in(3);

@@ -225,6 +225,18 @@ class Builder {
     }
   }
 
+  void moe_passes() {
+    for (const Format format : formats({bf16, fp8_block})) {
+      for (const auto& [shape, top_k] : {std::pair{kMoeTrain[0], 8}, std::pair{kMoeTrain[2], 4}}) {
+        const Case layer = layer_case(format, experts(shape), width(shape.k), width(shape.n / 2),
+                                      random_routing(options_.small ? 16 : 8192, top_k, experts(shape), 0));
+        for (const Pass pass : {Pass::forward, Pass::backward}) {
+          if (has_layers(format)) add("moe-passes", text("{} and down", shape.label), pass_case(layer, pass));
+        }
+      }
+    }
+  }
+
   void quantize() {
     const std::vector<Format> wanted = formats({all_formats().begin(), all_formats().end()});
     for (const Quantizer& quantizer : quantizers()) {
@@ -324,6 +336,7 @@ constexpr auto kSuites = std::to_array<Suite>({{"quick", &Builder::quick},
                                                {"moe-uniform128", &Builder::moe_uniform128},
                                                {"moe-layer", &Builder::moe_layer},
                                                {"moe-train", &Builder::moe_train},
+                                               {"moe-passes", &Builder::moe_passes},
                                                {"fp4", &Builder::fp4},
                                                {"quantize", &Builder::quantize}});
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/layer_pass.hpp"
 #include "core/parse.hpp"
 #include "core/text.hpp"
 #include "core/text_file.hpp"
@@ -80,6 +81,12 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
   spec.n = n;
   spec.variant = {words.has("weights-on-input"), words.has("gate-up-order"), words.has("down-order"), {}};
   if (words.has("down.group")) spec.variant.down_group_size = words.size_or("down.group", 0);
+  if (words.has("forward-pass")) spec.pass = Pass::forward;
+  if (words.has("backward-pass")) spec.pass = Pass::backward;
+  std::ranges::transform(gradient_parts({}), spec.gradients.begin(), [&](const GradientPart& part) {
+    const std::string key(part.name);
+    return words.has(key) ? std::optional(words.named<DType>(key)) : std::nullopt;
+  });
   return spec;
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/problem.hpp"
+#include "core/layer_pass.hpp"
 #include "measure/cases/cost.hpp"
-#include "measure/verify/layer_workload.hpp"
+#include "measure/verify/pass_workload.hpp"
 #include "tuning/choice.hpp"
 
 namespace matmill::measure {
@@ -14,6 +14,7 @@ namespace {
 template <class Visit>
 auto with_problem(const Case& spec, Device device, const Visit& visit) {
   Memory memory(device, Memory::Kind::pretend);
+  if (spec.pass) return visit(PassWorkload(spec, memory).pass());
   if (spec.task == Task::layer) return visit(LayerWorkload(spec, memory).problem());
   return visit(ProductWorkload(spec, memory).problem());
 }

@@ -34,21 +34,31 @@ View upload_weights(Memory& memory, const LayerRouting& routing, const std::vect
   return {memory.upload(bytes), routing.weight_type, 0, routing.top_k, 1};
 }
 
-struct Slots {
-  std::vector<kernels::RowRun> runs;
-  std::vector<kernels::Slot> slots;
-  std::vector<int32_t> tokens;
-  std::vector<WeightedSlot> choices;
-};
+Case down_case(Case spec) {
+  spec.group_size = spec.variant.down_group_size.value_or(spec.group_size);
+  return spec;
+}
 
-Slots sort_into_slots(const Case& spec, const std::vector<float>& weights) {
+/// Another permutation of the columns for each expert.
+const int32_t* upload_orders(Memory& memory, const Case& spec, int64_t cols) {
+  Dice dice(spec.seed + cols);
+  std::vector<int32_t> orders(spec.experts * cols);
+  for (auto order = orders.begin(); order != orders.end(); order += cols) {
+    std::iota(order, order + cols, 0);
+    for (int64_t col = 1; col < cols; ++col) std::swap(order[col], order[dice.between(0, col)]);
+  }
+  return memory.upload(orders);
+}
+
+}  // namespace
+
+Slots sort_into_slots(const Case& spec, const std::vector<float>& weights, bool on_input) {
   const int32_t top_k = spec.routing.top_k;
   const std::vector<int32_t> experts = local_experts(spec);
   Slots slots{{},
               std::vector<kernels::Slot>(total_rows(spec)),
               std::vector<int32_t>(total_rows(spec)),
               std::vector<WeightedSlot>(experts.size(), {-1, 0, 0})};
-  const bool on_input = spec.variant.weights_on_input;
   const auto output_weight = [&](int64_t pair) { return on_input ? 1 : weights[pair]; };
   std::vector<int32_t> next_slot(spec.experts);
   for (const auto [expert, first_row, rows] : segments_of(spec)) {
@@ -70,24 +80,6 @@ Slots sort_into_slots(const Case& spec, const std::vector<float>& weights) {
   }
   return slots;
 }
-
-Case down_case(Case spec) {
-  spec.group_size = spec.variant.down_group_size.value_or(spec.group_size);
-  return spec;
-}
-
-/// Another permutation of the columns for each expert.
-const int32_t* upload_orders(Memory& memory, const Case& spec, int64_t cols) {
-  Dice dice(spec.seed + cols);
-  std::vector<int32_t> orders(spec.experts * cols);
-  for (auto order = orders.begin(); order != orders.end(); order += cols) {
-    std::iota(order, order + cols, 0);
-    for (int64_t col = 1; col < cols; ++col) std::swap(order[col], order[dice.between(0, col)]);
-  }
-  return memory.upload(orders);
-}
-
-}  // namespace
 
 LayerWorkload::LayerWorkload(const Case& spec, Memory& memory, int weight_copies)
     : spec_(spec),
@@ -148,11 +140,21 @@ Tensor LayerWorkload::unquantized_input() const {
 
 /// A description.
 Tensor LayerWorkload::unquantized_intermediate() const {
-  const bool stays_f32 = activation_encoding(problem()) == Encoding::fp8_group && !spec_.variant.down_order;
+  const bool stays_f32 =
+      activation_encoding(problem()) == Encoding::fp8_group && !spec_.variant.down_order && !spec_.pass;
   return lay_out({.type = stays_f32 ? DType::f32 : x_storage(spec_).type}, {1, total_rows(spec_), out_cols(spec_)});
 }
 
-void LayerWorkload::prepare() {
+Tensor LayerWorkload::multiplied(Memory& memory, const Tensor& plain, int product) const {
+  if (spec_.pass && trains_in_fp8(problem())) return cast_for_training(memory, plain);
+  return quantized_like_the_call(memory, plain, quantization(product));
+}
+
+Bound LayerWorkload::bound_at(int64_t depth) const {
+  return sum_bound(spec_.format, depth, x_storage(spec_).type, spec_.options.fast_accumulation);
+}
+
+void LayerWorkload::fill_inputs() const {
   const auto unit_sums = [](int64_t depth) { return 1 / std::sqrt(static_cast<float>(depth)); };
   const bool exact = spec_.data == Data::exact_gates;
   x_.fill({exact ? Data::one_hot : Data::normal, 3 * spec_.seed, spec_.variant.weights_on_input ? 8.0F : 1.0F});
@@ -161,22 +163,28 @@ void LayerWorkload::prepare() {
   down_.fill({exact ? Data::varied : spec_.data, 3 * spec_.seed + 2, unit_sums(out_cols(spec_))});
   if (gate_up_bias_) gate_up_bias_->fill({Data::normal, ~spec_.seed});
   if (down_bias_) down_bias_->fill({Data::normal, ~spec_.seed - 1});
-  expected_ = take_expected(memory_, element_count(out_.tensor()));
-  out_.poison();
-  if (spec_.m > 0) compute_reference();
 }
 
-void LayerWorkload::compute_reference() const {
+void LayerWorkload::prepare() {
+  Memory scratch(memory_.device());
+  prepare_forward(take_expected(scratch, total_rows(spec_) * spec_.n));
+}
+
+void LayerWorkload::prepare_forward(const Expected& gate_up) {
+  fill_inputs();
+  expected_ = take_expected(memory_, element_count(out_.tensor()));
+  out_.poison();
+  if (spec_.m > 0) compute_reference(gate_up);
+}
+
+void LayerWorkload::compute_reference(const Expected& gate_up) const {
   const Device device = memory_.device();
-  const Slots slots = sort_into_slots(spec_, topk_weights_);
+  const Slots slots = sort_into_slots(spec_, topk_weights_, spec_.variant.weights_on_input);
   const int64_t count = std::ssize(slots.tokens);
   const int64_t hidden = spec_.k;
   const int64_t intermediate = out_cols(spec_);
   const DType type = x_storage(spec_).type;
   const Encoding encoding = activation_encoding(problem());
-  const auto bound_at = [&](int64_t depth) {
-    return sum_bound(spec_.format, depth, type, spec_.options.fast_accumulation);
-  };
   Memory scratch(device);
 
   const kernels::Slot* slot_list = scratch.upload(slots.slots);
@@ -186,20 +194,20 @@ void LayerWorkload::compute_reference() const {
     for_each(device, count * hidden,
              kernels::ReferenceInput{x_.tensor().values, slot_list, problem().gate_up_order, input});
   }
-  const Expected gate_up = take_expected(scratch, count * spec_.n);
   reference_product(device,
-                    {quantized_like_the_call(scratch, input, quantization(0)), gate_up_.canonical(),
-                     problem().gate_up_bias, has_own_rows ? nullptr : scratch.upload(slots.tokens), gate_up},
+                    {multiplied(scratch, input, 0), gate_up_.canonical(), problem().gate_up_bias,
+                     has_own_rows ? nullptr : scratch.upload(slots.tokens), gate_up},
                     slots.runs);
 
   const Tensor activated = Operand(scratch, unquantized_intermediate()).tensor();
   auto* spreads = scratch.take<float>(count * intermediate);
+  const Bound kept = spec_.pass ? flip_bound(type) : Bound{};
   const kernels::ReferenceActivation activation = {
       spec_.epilogue.activation, spec_.epilogue.swiglu, kernels::ReferenceIntermediate::kFactorError, gate_up,
-      bound_at(hidden),          intermediate};
+      bound_at(hidden) + kept,   intermediate};
   for_each(device, count * intermediate,
            kernels::ReferenceIntermediate{activation, slot_list, problem().down_order, activated.values, spreads});
-  const Tensor rounded = quantized_like_the_call(scratch, activated, quantization(1));
+  const Tensor rounded = multiplied(scratch, activated, 1);
   const Bound flips =
       flip_bound(activated.values.type) + (encoding == Encoding::plain ? Bound{} : flip_bound(DType::e4m3));
   if (spec_.data != Data::exact_gates) {

@@ -1,11 +1,22 @@
 #pragma once
 
+#include "kernels/measure/reference.cuh"
 #include "measure/verify/workload.hpp"
 
 namespace matmill::measure {
 
+struct Slots {
+  std::vector<kernels::RowRun> runs;
+  std::vector<kernels::Slot> slots;
+  std::vector<int32_t> tokens;
+  std::vector<kernels::WeightedSlot> choices;
+};
+
+/// In the order of their pairs. The weights go to the slots if `on_input`, or else to the choices.
+Slots sort_into_slots(const Case& spec, const std::vector<float>& weights, bool on_input);
+
 /// A whole mixture-of-experts layer.
-class LayerWorkload final : public Workload {
+class LayerWorkload : public Workload {
  public:
   LayerWorkload(const Case& spec, Memory& memory, int weight_copies = 1);
 
@@ -16,12 +27,18 @@ class LayerWorkload final : public Workload {
 
   [[nodiscard]] const MoeProblem& problem() const { return problems_.front(); }
 
- private:
+ protected:
   /// Of the first product's input, or the second's.
   [[nodiscard]] InputQuantization quantization(int product) const;
   [[nodiscard]] Tensor unquantized_input() const;
   [[nodiscard]] Tensor unquantized_intermediate() const;
-  void compute_reference() const;
+  /// What a product makes of its input.
+  [[nodiscard]] Tensor multiplied(Memory& memory, const Tensor& plain, int product) const;
+  [[nodiscard]] Bound bound_at(int64_t depth) const;
+  void fill_inputs() const;
+  /// Both leave the first product's sums, for each slot, in `gate_up`.
+  void prepare_forward(const kernels::Expected& gate_up);
+  void compute_reference(const kernels::Expected& gate_up) const;
 
   const Case& spec_;
   Memory& memory_;

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "core/problem.hpp"
+#include "core/layer_pass.hpp"
 #include "dispatch/dispatch.hpp"
 #include "matmill/matmill.hpp"
 #include "measure/verify/workload.hpp"
@@ -13,6 +13,7 @@ namespace matmill::measure {
 
 inline void call_api(const Problem& problem, const Context& context) { matmul(problem, context); }
 inline void call_api(const MoeProblem& problem, const Context& context) { moe(problem, context); }
+inline void call_api(const MoePassProblem& problem, const Context& context) { moe_pass(problem, context); }
 
 /// `problems` has one entry per weight copy, and outlives the result. None of the contenders is chosen.
 template <class P>

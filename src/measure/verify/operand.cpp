@@ -231,6 +231,15 @@ Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQ
   return quantized.tensor();
 }
 
+Tensor cast_for_training(Memory& memory, const Tensor& plain) {
+  QuantizeOptions options;
+  options.scale_rule = ScaleRule::ue8m0;
+  options.least_amax = 0x1p-60F;
+  const Operand quantized(memory, target_for(plain, {Encoding::fp8_group}));
+  quantized.quantize_from(plain, options);
+  return quantized.tensor();
+}
+
 std::vector<KernelSpec> kernels_to_quantize(const Tensor& plain, const InputQuantization& how) {
   if (how.encoding == Encoding::plain) return {};
   return quantizing::quantize_kernels(plain, target_for(plain, how), options_with(how.amax));

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <tuple>
 
-#include "kernels/k_range.cuh"
 #include "measure/verify/lineup.hpp"
 
 namespace matmill::measure {
@@ -33,12 +32,7 @@ Extents out_extents(const Case& spec) {
 }
 
 /// The terms of the longest sum.
-int64_t depth(const Case& spec) {
-  if (!divides_k(spec)) return spec.k;
-  int32_t most = 0;
-  for (const Segment segment : segments_of(spec)) most = std::max(most, segment.rows);
-  return most;
-}
+int64_t depth(const Case& spec) { return divides_k(spec) ? longest_segment(spec) : spec.k; }
 
 Contents w_contents(const Case& spec) { return {spec.data, 3 * spec.seed + 1}; }
 
@@ -149,18 +143,6 @@ void ProductWorkload::poison_unused_tokens() const {
   w_.poison_cols(poisoned);
 }
 
-void ProductWorkload::multiply_ranges() const {
-  const int64_t elements = element_count(out_.tensor());
-  fill_bytes(memory_.device(), expected_.values, 0, elements * sizeof(double));
-  fill_bytes(memory_.device(), expected_.radii, 0, elements * sizeof(float));
-  for (const Segment range : segments_of(spec_)) {
-    kernels::ReferenceOperands operands = reference_operands();
-    operands.x = columns_in(operands.x, range);
-    operands.w = columns_in(operands.w, range);
-    reference_product(memory_.device(), operands, {{0, 0, 0, 0, range.expert * spec_.n, spec_.n}});
-  }
-}
-
 void ProductWorkload::prepare() {
   const bool is_about_w = spec_.data == Data::single_one || spec_.data == Data::every_scale;
   const float sum_size = x_deviation(spec_) * std::sqrt(static_cast<float>(depth(spec_) + 1));
@@ -174,8 +156,9 @@ void ProductWorkload::prepare() {
   if (has_epilogue(problem())) finished_ = take_expected(memory_, element_count(out_.tensor()));
   out_.poison();
   place_addend();
-  if (divides_k(spec_)) return multiply_ranges();
-  reference_product(memory_.device(), reference_operands(), row_runs());
+  if (!divides_k(spec_)) return reference_product(memory_.device(), reference_operands(), row_runs());
+  reference_over_ranges(memory_.device(), x_.tensor(), w_.canonical(), segments_of(spec_), spec_.experts,
+                        quantizes_x(problem()), expected_);
 }
 
 void ProductWorkload::borrow_x(void* data) {

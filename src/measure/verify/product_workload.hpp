@@ -44,7 +44,6 @@ class ProductWorkload final : public Workload {
  private:
   void complete_x();
   void poison_unused_tokens() const;
-  void multiply_ranges() const;
   void place_addend() const;
 
   const Case& spec_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/k_range.cuh"
+#include "measure/verify/operand.hpp"
 #include "runtime/parallel.hpp"
 
 namespace matmill::measure {
@@ -82,6 +84,19 @@ void reference_product(Device device, const ReferenceOperands& operands, const s
   Kernel::load(device, reference_kernel())
       .launch({{static_cast<unsigned>(blocks), 1, 1}, ReferenceProduct::kThreads}, params, nullptr);
   synchronize(device);
+}
+
+void reference_over_ranges(Device device, const Tensor& x, const Tensor& w, const std::vector<Segment>& ranges,
+                           int64_t experts, bool casts, const kernels::Expected& out) {
+  fill_bytes(device, out.values, 0, experts * x.rows * w.rows * sizeof(double));
+  fill_bytes(device, out.radii, 0, experts * x.rows * w.rows * sizeof(float));
+  for (const Segment range : ranges) {
+    Memory scratch(device);
+    const auto within = [&](const Tensor& operand) {
+      return casts ? cast_for_training(scratch, columns_in(operand, range)) : columns_in(operand, range);
+    };
+    reference_product(device, {within(x), within(w), {}, nullptr, out}, {{0, 0, 0, 0, range.expert * x.rows, x.rows}});
+  }
 }
 
 KernelSpec reference_kernel() { return {"kernels/measure/reference.cuh", "ReferenceProduct"}; }

@@ -8,6 +8,7 @@ namespace {
 constexpr const char* kSteps = "kernels/measure/steps.cuh";
 constexpr const char* kEpilogueSteps = "kernels/measure/epilogue_steps.cuh";
 constexpr const char* kLayerSteps = "kernels/measure/layer_steps.cuh";
+constexpr const char* kGradientSteps = "kernels/measure/gradient_steps.cuh";
 
 template <class... Steps>
 std::vector<KernelSpec> kernels_of() {
@@ -29,6 +30,11 @@ KernelSpec kernel_of(const kernels::ReferenceInput&) { return {kLayerSteps, "For
 KernelSpec kernel_of(const kernels::ReferenceIntermediate&) { return {kLayerSteps, "ForEach<ReferenceIntermediate>"}; }
 KernelSpec kernel_of(const kernels::WidenByRounding&) { return {kLayerSteps, "ForEach<WidenByRounding>"}; }
 KernelSpec kernel_of(const kernels::ReferenceCombine&) { return {kLayerSteps, "ForEach<ReferenceCombine>"}; }
+KernelSpec kernel_of(const kernels::ReferenceDerivatives&) { return {kGradientSteps, "ForEach<ReferenceDerivatives>"}; }
+KernelSpec kernel_of(const kernels::AddAllowance&) { return {kGradientSteps, "ForEach<AddAllowance>"}; }
+KernelSpec kernel_of(const kernels::ReferenceRouterGradient&) {
+  return {kGradientSteps, "ForEach<ReferenceRouterGradient>"};
+}
 
 KernelSpec idle_kernel() { return {"kernels/measure/idle.cuh", "Idle"}; }
 
@@ -36,9 +42,10 @@ KernelSpec read_kernel() { return {"kernels/measure/read.cuh", "ReadMemory"}; }
 
 std::vector<KernelSpec> measuring_kernels() {
   using namespace kernels;
-  std::vector<KernelSpec> specs = kernels_of<Generate, GenerateExact, PoisonRows, Compare, FindStrays, CompareQuantized,
-                                             ReferenceEpilogue, PlaceAddend, CompareGroupScales, ReferenceInput,
-                                             ReferenceIntermediate, WidenByRounding, ReferenceCombine>();
+  std::vector<KernelSpec> specs =
+      kernels_of<Generate, GenerateExact, PoisonRows, Compare, FindStrays, CompareQuantized, ReferenceEpilogue,
+                 PlaceAddend, CompareGroupScales, ReferenceInput, ReferenceIntermediate, WidenByRounding,
+                 ReferenceCombine, ReferenceDerivatives, AddAllowance, ReferenceRouterGradient>();
   specs.insert(specs.begin(), {reference_kernel(), read_kernel(), idle_kernel()});
   return specs;
 }

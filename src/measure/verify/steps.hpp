@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/measure/epilogue_steps.cuh"
-#include "kernels/measure/layer_steps.cuh"
+#include "kernels/measure/gradient_steps.cuh"
 #include "kernels/measure/steps.cuh"
 #include "runtime/gpu.hpp"
 #include "runtime/kernel.hpp"
@@ -25,6 +25,9 @@ KernelSpec kernel_of(const kernels::ReferenceInput&);
 KernelSpec kernel_of(const kernels::ReferenceIntermediate&);
 KernelSpec kernel_of(const kernels::WidenByRounding&);
 KernelSpec kernel_of(const kernels::ReferenceCombine&);
+KernelSpec kernel_of(const kernels::ReferenceDerivatives&);
+KernelSpec kernel_of(const kernels::AddAllowance&);
+KernelSpec kernel_of(const kernels::ReferenceRouterGradient&);
 
 /// Every kernel that measuring loads, apart from the library's own.
 std::vector<KernelSpec> measuring_kernels();

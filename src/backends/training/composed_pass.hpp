@@ -1,0 +1,14 @@
+// A training pass over any grouped products, which may come from several back ends.
+#pragma once
+
+#include "backends/steps/wrapper.hpp"
+#include "matmill/training.hpp"
+
+namespace matmill::training {
+
+/// The first candidate has every product's default; each further one departs from it in one product. A candidate counts
+/// for the back end of its first product, or else for `otherwise`.
+BasicOffer<MoePassProblem> offer_pass(const MoePassProblem& problem, Backend otherwise,
+                                      const OfferProduct& offer_product);
+
+}  // namespace matmill::training
