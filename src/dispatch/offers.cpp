@@ -129,8 +129,16 @@ MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
 }
 
 PassOffer offer(Backend backend, const MoePassProblem& problem, Breadth breadth) {
-  PassOffer own =
-      training::offer_pass(problem, backend, [&](const Problem& product) { return offer(backend, product, breadth); });
+  const auto offer_product = [&](const Problem& product) { return offer(backend, product, breadth); };
+  PassOffer own = training::offer_pass(problem, backend, offer_product);
+  const Registration& entry = registration_of(backend);
+  if (breadth == Breadth::all && entry.offer_gathering != nullptr && !own.candidates.empty()) {
+    const auto offer_gathering = [&](const training::SlotProduct& product) {
+      return entry.offer_gathering(product, usable_gpu(problem.device, problem.options));
+    };
+    std::ranges::copy(training::offer_gathering_pass(problem, offer_product, offer_gathering).candidates,
+                      std::back_inserter(own.candidates));
+  }
   if (problem.options.backend != Backend::automatic) return own;
   const auto chosen = choose(problem)->candidate;
   if (chosen->backend() != backend) return own;

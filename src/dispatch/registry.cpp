@@ -7,6 +7,7 @@
 #include "backends/cublaslt/cublaslt.hpp"
 #include "backends/generic/generic.hpp"
 #include "backends/hopper/hopper.hpp"
+#include "backends/hopper/ranged.hpp"
 #include "backends/mma/mma.hpp"
 #include "backends/operands.hpp"
 #include "backends/steps/layer_plan.hpp"
@@ -68,6 +69,7 @@ constexpr std::array kRegistry = {
                  .products = {hopper::offer, hopper_loses, is_untried_on_hopper},
                  .offer_quantizing = hopper::offer_quantizing,
                  .layers = {hopper::offer, mma::leads, is_untried_on_hopper},
+                 .offer_gathering = hopper::offer_gathering,
                  .default_kernels = [](int) { return hopper::default_kernels(); }},
     Registration{.backend = Backend::mma,
                  .products = {mma::offer, mma_loses, is_untried_on_mma},

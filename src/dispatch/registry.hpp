@@ -6,6 +6,7 @@
 
 #include "backends/candidate.hpp"
 #include "backends/steps/quantize_step.hpp"
+#include "backends/training/composed_pass.hpp"
 #include "runtime/gpu.hpp"
 
 namespace matmill {
@@ -34,6 +35,8 @@ struct Registration {
   ScaleOrder x_scales = ScaleOrder::row_major;
   /// offer() gives fused layers. Every back end with grouped products also serves the layer unfused.
   Service<MoeProblem> layers = {};
+  /// Products of a training pass that gather their tokens. Such a pass is offered after the one that copies them.
+  training::GatheringOffer (*offer_gathering)(const training::SlotProduct&, const GpuInfo&) = nullptr;
   std::vector<KernelSpec> (*default_kernels)(int compute_capability) = nullptr;
 
   [[nodiscard]] bool runs_on(int compute_capability) const {

@@ -8,7 +8,8 @@
 
 namespace matmill::hopper {
 
-/// What the candidates of all kernels do alike: preparing the activations, and listing what that needs.
+/// What the candidates of the streaming, tiled and grouped kernels do alike: preparing the activations, and listing
+/// what that needs.
 class Product : public Candidate {
  public:
   [[nodiscard]] Backend backend() const final { return Backend::hopper; }

@@ -1,8 +1,10 @@
 #include "backends/hopper/ranged.hpp"
 
+#include "backends/hopper/operands.hpp"
 #include "backends/hopper/variations.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
+#include "kernels/hopper/ranged_params.cuh"
 
 namespace matmill::hopper {
 namespace {
@@ -59,17 +61,6 @@ std::string task_refusal(const Problem& problem) {
   return problem.epilogue.accumulate && problem.out.values.type != DType::f32 ? "only float32 is accumulated into" : "";
 }
 
-}  // namespace
-
-std::string RangedConfig::name() const {
-  return text("ranged cluster={} stages={} band={}", cluster, shape.stages, band);
-}
-
-std::vector<KernelSpec> default_ranged_kernels() {
-  return {ranged_kernel({.w_transposed = true}), ranged_kernel({.divides_k = true, .w_transposed = true}),
-          ranged_kernel(with_usual_stages({.x = DType::e4m3, .w = DType::e4m3, .divides_k = true}))};
-}
-
 std::string ranged_refusal(const Problem& problem, Gathered gathered) {
   const Tensor& out = problem.out;
   for (std::string reason : {size_refusal(problem), task_refusal(problem)}) {
@@ -89,64 +80,108 @@ std::string ranged_refusal(const Problem& problem, Gathered gathered) {
   return layout_refusal(out, "out");
 }
 
+struct RangedConfig {
+  RangedShape shape;
+  int cluster = 2;
+  int band = 16;
+
+  [[nodiscard]] std::string name() const {
+    return text("ranged cluster={} stages={} band={}{}", cluster, shape.stages, band,
+                shape.gathered == Gathered::neither ? "" : " gathers");
+  }
+};
+
+RangedConfig default_config(const Problem& problem, const GpuInfo& gpu, Gathered gathered) {
+  return {with_usual_stages({problem.x.values.type, problem.w.values.type, problem.out.values.type,
+                             problem.groups.divides_k, is_transposed(problem.w), gathered}),
+          gpu.sm_count > 1 ? 2 : 1};
+}
+
+/// For a Problem, or for a product of a training pass that gathers.
+template <class P>
+class RangedProduct final : public BasicCandidate<P> {
+ public:
+  RangedProduct(const GpuInfo& gpu, const RangedConfig& config)
+      : ranged_(config),
+        kernel_(ranged_kernel(config.shape)),
+        launch_({{static_cast<unsigned>(gpu.sm_count / config.cluster * config.cluster), 1, 1},
+                 kernels::kRangedThreads,
+                 static_cast<unsigned>(ranged_layout(config.shape).bytes),
+                 static_cast<unsigned>(config.cluster)}) {}
+
+  [[nodiscard]] Backend backend() const override { return Backend::hopper; }
+  [[nodiscard]] std::string config() const override { return ranged_.name(); }
+  [[nodiscard]] std::vector<KernelSpec> kernels() const override { return {kernel_.spec()}; }
+
+  void launch(const P& product, const Context& context) const override {
+    if constexpr (std::is_same_v<P, Problem>) {
+      run(product, {}, context.stream);
+    } else {
+      const Tensor tokens = picked_matrix(product.problem, ranged_.shape.gathered);
+      run(product.problem,
+          {static_cast<const uint8_t*>(tokens.values.data), static_cast<uint32_t>(tokens.values.row_stride / 8),
+           static_cast<int32_t>(tokens.cols), product.token_of_slot},
+          context.stream);
+    }
+  }
+
+ private:
+  void run(const Problem& problem, const kernels::PickedTokens& picked, void* stream) const {
+    const RangedShape& shape = ranged_.shape;
+    const kernels::RangedParams params = {.x = operand_of(problem.x, shape),
+                                          .w = operand_of(problem.w, shape),
+                                          .out_map = tensor_map(problem.out, kernels::kOutBoxRows),
+                                          .out = problem.out.values,
+                                          .picked = picked,
+                                          .schedule = {.ranges = ranges_of(problem, shape.gathered),
+                                                       .rows = static_cast<int32_t>(problem.out.rows),
+                                                       .columns = static_cast<int32_t>(problem.out.cols),
+                                                       .cluster = ranged_.cluster,
+                                                       .band = ranged_.band,
+                                                       .divides_k = shape.divides_k,
+                                                       .runs_along_columns = shape.gathered == Gathered::w},
+                                          .k = static_cast<int32_t>(problem.w.cols),
+                                          .accumulate = problem.epilogue.accumulate,
+                                          .releases_next = releases_next(problem)};
+    kernel_.get(problem.device).launch(launch_, params, stream);
+  }
+
+  RangedConfig ranged_;
+  LazyKernel kernel_;
+  LaunchShape launch_;
+};
+
+}  // namespace
+
+std::vector<KernelSpec> default_ranged_kernels() {
+  return {ranged_kernel({.w_transposed = true}), ranged_kernel({.divides_k = true, .w_transposed = true}),
+          ranged_kernel(with_usual_stages({.x = DType::e4m3, .w = DType::e4m3, .divides_k = true}))};
+}
+
 bool fills_ranged_tiles(const Problem& problem) {
   if (problem.groups.grouping == Grouping::aligned) return false;  // each block would read all of its long index
   return problem.out.batches * problem.out.rows >= 2 * kernels::kRangedRows * problem.w.batches;
 }
 
-std::vector<RangedConfig> ranged_configs(const Problem& problem, const GpuInfo& gpu, Breadth breadth,
-                                         Gathered gathered) {
-  const RangedShape shape = with_usual_stages({problem.x.values.type, problem.w.values.type, problem.out.values.type,
-                                               problem.groups.divides_k, is_transposed(problem.w), gathered});
-  Variations all(RangedConfig{shape, gpu.sm_count > 1 ? 2 : 1});
-  if (breadth == Breadth::default_only) return all.configs;
-  all.vary([](RangedConfig& c) { c.cluster = 1; });
-  all.vary([](RangedConfig& c) { c.shape.stages = c.shape.stages == 3 ? 4 : 3; });
-  all.vary([](RangedConfig& c) { c.band = 4; });
-  return all.configs;
-}
-
-RangedProduct::RangedProduct(const Problem& problem, const GpuInfo& gpu, const RangedConfig& config)
-    : Product(problem, config.name(), ranged_kernel(config.shape)),
-      ranged_(config),
-      launch_({{static_cast<unsigned>(gpu.sm_count / config.cluster * config.cluster), 1, 1},
-               kernels::kRangedThreads,
-               static_cast<unsigned>(ranged_layout(config.shape).bytes),
-               static_cast<unsigned>(config.cluster)}) {}
-
-void RangedProduct::launch(const Problem& problem, const Context& context) const {
-  launch(problem, nullptr, context.stream);
-}
-
-void RangedProduct::launch(const Problem& problem, const int32_t* token_of_slot, void* stream) const {
-  const RangedShape& shape = ranged_.shape;
-  const Tensor picked = shape.gathered == Gathered::neither ? Tensor{} : picked_matrix(problem, shape.gathered);
-  const kernels::RangedParams params = {
-      .x = operand_of(problem.x, shape),
-      .w = operand_of(problem.w, shape),
-      .out_map = tensor_map(problem.out, kernels::kOutBoxRows),
-      .out = problem.out.values,
-      .picked = {static_cast<const uint8_t*>(picked.values.data), static_cast<uint32_t>(picked.values.row_stride / 8),
-                 static_cast<int32_t>(picked.cols), token_of_slot},
-      .schedule = {.ranges = ranges_of(problem, shape.gathered),
-                   .rows = static_cast<int32_t>(problem.out.rows),
-                   .columns = static_cast<int32_t>(problem.out.cols),
-                   .cluster = ranged_.cluster,
-                   .band = ranged_.band,
-                   .divides_k = shape.divides_k,
-                   .runs_along_columns = shape.gathered == Gathered::w},
-      .k = static_cast<int32_t>(problem.w.cols),
-      .accumulate = problem.epilogue.accumulate,
-      .releases_next = releases_next(problem)};
-  kernel_.get(problem.device).launch(launch_, params, stream);
-}
-
 Offer offer_ranged(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  Offer result = {{}, ranged_refusal(problem)};
+  Offer result = {{}, ranged_refusal(problem, Gathered::neither)};
   if (!result.refusal.empty()) return result;
-  for (const RangedConfig& config : ranged_configs(problem, gpu, breadth))
-    result.candidates.push_back(std::make_shared<RangedProduct>(problem, gpu, config));
+  Variations all(default_config(problem, gpu, Gathered::neither));
+  if (breadth == Breadth::all) {
+    all.vary([](RangedConfig& c) { c.cluster = 1; });
+    all.vary([](RangedConfig& c) { c.shape.stages = c.shape.stages == 3 ? 4 : 3; });
+    all.vary([](RangedConfig& c) { c.band = 4; });
+  }
+  for (const RangedConfig& config : all.configs)
+    result.candidates.push_back(std::make_shared<RangedProduct<Problem>>(gpu, config));
   return result;
+}
+
+training::GatheringOffer offer_gathering(const training::SlotProduct& product, const GpuInfo& gpu) {
+  const Gathered gathered = product.gathered == &Problem::x ? Gathered::x : Gathered::w;
+  if (std::string reason = ranged_refusal(product.problem, gathered); !reason.empty()) return {{}, reason};
+  return {{std::make_shared<RangedProduct<training::SlotProduct>>(gpu, default_config(product.problem, gpu, gathered))},
+          {}};
 }
 
 }  // namespace matmill::hopper

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/steps/wrapper.hpp"
+#include "backends/training/pass_plan.hpp"
 #include "matmill/training.hpp"
 
 namespace matmill::training {
@@ -10,5 +11,12 @@ namespace matmill::training {
 /// for the back end of its first product, or else for `otherwise`.
 BasicOffer<MoePassProblem> offer_pass(const MoePassProblem& problem, Backend otherwise,
                                       const OfferProduct& offer_product);
+
+using GatheringOffer = BasicOffer<SlotProduct>;
+using OfferGathering = std::function<GatheringOffer(const SlotProduct&)>;
+
+/// The same with products that gather tokens as they fetch them. There is none if no product of the pass could.
+BasicOffer<MoePassProblem> offer_gathering_pass(const MoePassProblem& problem, const OfferProduct& offer_product,
+                                                const OfferGathering& offer_gathering);
 
 }  // namespace matmill::training

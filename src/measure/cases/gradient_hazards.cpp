@@ -135,6 +135,8 @@ Cases layer_passes(bool /*small*/) {
       c.x.padding = c.out.padding = 8;
     }));
   }
+  cases.push_back(
+      with(layer(bf16, routing_with_rows(Counts{290, 33, 129}, 2), 520, 136), [](Case& c) { c.options.max_sms = 4; }));
   cases.push_back(layer(fp16, few, 37, 51));
   cases.push_back(with(layer(fp8_block, few, 37, 51, gelu), [](Case& c) { c.activation_type = DType::f16; }));
   for (const Activation activation : {silu, gelu_tanh, geglu, geglu_tanh, reglu2}) {

@@ -211,15 +211,18 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapL2promotion /*promotion*/, CUtensorMapFloatOOBfill fill) {
   return serve_driver(__func__, [&] {
     demand_hopper();
-    demand(type == CU_TENSOR_MAP_DATA_TYPE_UINT8 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+    const std::uint64_t bytes = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4 : 1;
+    demand((type == CU_TENSOR_MAP_DATA_TYPE_UINT8 || bytes == 4) && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
                swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
-           "the fake knows only bytes in the 128-byte swizzle");
+           "the fake knows only bytes and floats in the 128-byte swizzle");
     demand(is_multiple(map, 64), "the map is aligned to 64 bytes");
     demand(rank >= 1 && rank <= 5, "the rank is 1 to 5");
     demand(is_multiple(address, 16), "the tensor is aligned to 16 bytes");
-    demand(box[0] % 16 == 0 && box[0] <= 128, "a box's rows are whole 16 bytes within the swizzle");
+    demand(box[0] * bytes % 16 == 0 && box[0] * bytes <= 128, "a box's rows are whole 16 bytes within the swizzle");
     demand(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, "only floats are filled with NaN");
-    std::uint64_t span = sizes[0];
+    std::uint64_t span = sizes[0] * bytes;
+    // Of windows that each start a row after the one before, a kernel asks only for rows at which some window starts.
+    const bool has_windows = rank == 3 && strides[0] == strides[1] && sizes[2] > 1;
     for (cuuint32_t axis = 0; axis < rank; ++axis) {
       demand(sizes[axis] >= 1 && sizes[axis] <= std::uint64_t{1} << 32, "a size is 1 to 2^32");
       demand(box[axis] >= 1 && box[axis] <= 256, "a box's side is 1 to 256");
@@ -227,8 +230,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
       if (axis == 0) continue;
       const cuuint64_t stride = strides[axis - 1];
       demand(stride % 16 == 0 && stride < std::uint64_t{1} << 40, "a stride is a multiple of 16 below 2^40");
-      demand(axis > 1 || stride >= sizes[0], "rows do not overlap");
-      span += (sizes[axis] - 1) * stride;
+      demand(axis > 1 || stride >= sizes[0] * bytes, "rows do not overlap");
+      if (axis > 1 || !has_windows) span += (sizes[axis] - 1) * stride;
     }
     demand_memory(address, span, "the tensor lies within one allocation");
     *map = {};
