@@ -34,6 +34,8 @@ bool is_transposed(const Tensor& tensor) {
   return bits_of(values.type) == 16 && values.row_stride == 1 && values.col_stride != 1;
 }
 
+Tensor as_stored(const Tensor& tensor) { return is_transposed(tensor) ? transposed(tensor) : tensor; }
+
 kernels::Operands operands_of(const Problem& problem) {
   const Tensor& w = problem.w;
   const DType given = is_decoded(problem.x) ? DType::bf16 : problem.x.values.type;

@@ -20,6 +20,9 @@ bool has_aligned_runs(const Tensor& tensor, int count);
 /// Whether the kernels read a tensor along its rows' axis rather than along k.
 bool is_transposed(const Tensor& tensor);
 
+/// The tensor with its contiguous axis as the columns.
+Tensor as_stored(const Tensor& tensor);
+
 /// Whether the tensor cores lack x's encoding, so that it is decoded to bf16 first.
 inline bool is_decoded(const Tensor& x) { return traits(x.encoding).packs; }
 

@@ -53,15 +53,18 @@ bool hopper_loses(const Problem& problem, const GpuInfo& gpu) {
 }
 
 bool mma_loses(const Problem& problem, const GpuInfo& gpu) {
-  return !mma::leads(problem, gpu) || cublaslt::leads_on_blackwell(quantized_input::product_of(problem), gpu);
+  const Problem product = quantized_input::product_of(problem);
+  return !mma::beats_cublaslt(product, gpu) || cublaslt::leads_on_blackwell(product, gpu);
 }
 
 bool mma_loses(const MoeProblem& layer, const GpuInfo& gpu) {
-  return !mma::leads(layer, gpu) || holds_for_a_product(cublaslt::leads_on_blackwell, layer, gpu);
+  return holds_for_a_product(cublaslt::leads_on_blackwell, layer, gpu);
 }
 
 /// Of the products that `hopper` refuses, none has run on `mma`. On other cards it is that or a far slower way.
 bool is_untried_on_mma(const Problem& /*product*/, const GpuInfo& gpu) { return gpu.compute_capability == kHopper; }
+
+bool is_untried_on_mma(const MoeProblem& layer, const GpuInfo& gpu) { return !mma::leads(layer, gpu); }
 
 constexpr std::array kRegistry = {
     Registration{.backend = Backend::hopper,
@@ -74,8 +77,8 @@ constexpr std::array kRegistry = {
     Registration{.backend = Backend::mma,
                  .products = {mma::offer, mma_loses, is_untried_on_mma},
                  .offer_quantizing = mma::offer,
-                 .layers = {mma::offer, mma_loses},
-                 .default_kernels = [](int) { return mma::default_kernels(); }},
+                 .layers = {mma::offer, mma_loses, is_untried_on_mma},
+                 .default_kernels = mma::default_kernels},
     Registration{.backend = Backend::cublaslt,
                  .products = {cublaslt::offer},
                  .x_scales = ScaleOrder::column_major,

@@ -100,6 +100,7 @@ class Activator {
         up_offset_(swiglu.up_offset) {}
 
   [[nodiscard]] MATMILL_HD bool gated() const { return traits_.gated; }
+  [[nodiscard]] MATMILL_HD bool is_identity() const { return traits_.curve == Curve::identity; }
 
   /// Calls loop(function), where function(x) activates a sum; without an activation, nothing is called.
   template <class Loop>

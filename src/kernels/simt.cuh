@@ -87,8 +87,8 @@ int64_t block_index();
 int block_row();
 int64_t block_count();
 uint8_t* shared_memory();
-/// What each lane brought.
-Words<kWarpSize> words_of_warp(uint32_t value);
+/// What each lane brought, until the warp meets again.
+const Words<8>* words_of_warp(const Words<8>& words);
 void sync_block();
 void sync_warp();
 uint32_t shuffle_bits(uint32_t value, int lane);

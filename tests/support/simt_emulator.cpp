@@ -4,25 +4,39 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <deque>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "kernels/mma/shared.cuh"
+
 namespace matmill {
 namespace {
 
 using kernels::kWarpSize;
-using Lanes = std::array<std::uint32_t, kWarpSize>;
+using Posted = kernels::Words<8>;
+using Lanes = std::array<Posted, kWarpSize>;
 
 constexpr std::size_t kStackBytes = std::size_t{128} * 1024;
 
 enum class State { runnable, at_warp_barrier, at_block_barrier, ended };
 
+struct PendingCopy {
+  int group;
+  std::uint8_t* to;
+  int size;
+  std::array<std::uint8_t, 16> bytes;
+};
+
 struct Fiber {
   ucontext_t context;
   State state = State::ended;
-  std::uint32_t posted = 0;  ///< what it brings to a warp barrier
+  Posted posted{};  ///< what it brings to a warp barrier
+  std::deque<PendingCopy> copies;
+  int copy_groups = 0;
 };
 
 /// Each warp runs as far as it can before the next starts, so that a missing block barrier shows.
@@ -56,8 +70,8 @@ class Grid {
   }
 
   /// Meets the rest of the warp and returns what each lane brought.
-  const Lanes& exchange(std::uint32_t value) {
-    fibers_[thread_].posted = value;
+  const Lanes& exchange(const Posted& words) {
+    fibers_[thread_].posted = words;
     pause(State::at_warp_barrier);
     return lanes_;
   }
@@ -65,6 +79,26 @@ class Grid {
   void fault(const char* message) {
     fault_ = message;
     pause(State::ended);
+  }
+
+  /// Spoils the destination at once and fills it as late as it may, so that a read on either side of the wait shows.
+  void start_copy(std::uint32_t to, const void* from, int size, int real) {
+    if (to % size != 0 || to + size > shared_.size()) fault("a copy to a misaligned or missing part of shared memory");
+    Fiber& fiber = fibers_[thread_];
+    PendingCopy& copy = fiber.copies.emplace_back(PendingCopy{fiber.copy_groups, shared() + to, size, {}});
+    std::copy_n(static_cast<const std::uint8_t*>(from), real, copy.bytes.data());
+    std::memset(copy.to, 0xFF, size);
+  }
+
+  void commit_copies() { ++fibers_[thread_].copy_groups; }
+
+  void finish_copies(int pending_groups) {
+    Fiber& fiber = fibers_[thread_];
+    for (; !fiber.copies.empty() && fiber.copies.front().group < fiber.copy_groups - pending_groups;
+         fiber.copies.pop_front()) {
+      const PendingCopy& copy = fiber.copies.front();
+      std::memcpy(copy.to, copy.bytes.data(), copy.size);
+    }
   }
 
   void note_wait() { waited_ = true; }
@@ -79,6 +113,7 @@ class Grid {
  private:
   static void enter() {
     current->body_();
+    if (!current->fibers_[current->thread_].copies.empty()) current->fault("a thread ended with a copy in flight");
     current->pause(State::ended);
   }
 
@@ -152,24 +187,31 @@ int block_row() { return Grid::current->row(); }
 int64_t block_count() { return Grid::current->blocks(); }
 uint8_t* shared_memory() { return Grid::current->shared(); }
 void sync_block() { Grid::current->pause(State::at_block_barrier); }
-void sync_warp() { Grid::current->exchange(0); }
+void sync_warp() { Grid::current->exchange({}); }
 void wait_for_previous_kernel() { Grid::current->note_wait(); }
 
-uint32_t shuffle_bits(uint32_t value, int lane) { return Grid::current->exchange(value)[lane & (kWarpSize - 1)]; }
+const Words<8>* words_of_warp(const Words<8>& words) { return Grid::current->exchange(words).data(); }
+uint32_t shuffle_bits(uint32_t value, int lane) { return words_of_warp({{value}})[lane & (kWarpSize - 1)].word[0]; }
 uint32_t shuffle_xor_bits(uint32_t value, int mask) { return shuffle_bits(value, lane_index() ^ mask); }
-uint32_t warp_max(uint32_t value) { return std::ranges::max(Grid::current->exchange(value)); }
 
-Words<kWarpSize> words_of_warp(uint32_t value) {
-  Words<kWarpSize> words;
-  std::ranges::copy(Grid::current->exchange(value), words.word);
-  return words;
+uint32_t warp_max(uint32_t value) {
+  for (const Posted& lane : Grid::current->exchange({{value}})) value = std::max(value, lane.word[0]);
+  return value;
 }
 
 uint32_t ballot(bool vote) {
   uint32_t votes = 0;
-  for (const uint32_t lane : Grid::current->exchange(vote ? 1U << lane_index() : 0U)) votes |= lane;
+  for (const Posted& lane : Grid::current->exchange({{vote ? 1U << lane_index() : 0U}})) votes |= lane.word[0];
   return votes;
 }
+
+void start_emulated_copy(uint32_t to, const void* from, int size, int real) {
+  expect_aligned(from, size);
+  Grid::current->start_copy(to, from, size, real);
+}
+
+void commit_copies() { Grid::current->commit_copies(); }
+void finish_emulated_copies(int pending_groups) { Grid::current->finish_copies(pending_groups); }
 
 int32_t atomic_add(int32_t* target, int32_t value) {
   const int32_t old = *target;

@@ -14,9 +14,6 @@ namespace {
 constexpr int64_t kCopyAlignment = 16;
 constexpr int64_t kSizeLimit = int64_t{1} << 28;  // keeps byte coordinates and tile counts within 32 bits
 
-/// The tensor with its contiguous axis as the columns.
-Tensor as_stored(const Tensor& tensor) { return is_transposed(tensor) ? transposed(tensor) : tensor; }
-
 /// The grouped kernel can fetch up's rows from within a slab, unless they would then straddle two block scales or are
 /// a box's columns.
 int gate_multiple(const Problem& problem) {

@@ -1,8 +1,11 @@
 #include "backends/mma/mma.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "backends/mma/strip_layer.hpp"
+#include "backends/mma/tile_launch.hpp"
+#include "backends/mma/tile_layer.hpp"
 #include "backends/operands.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
@@ -10,47 +13,88 @@
 namespace matmill::mma {
 namespace {
 
-/// Every 8 tokens read and decode the weights again.
-constexpr int64_t kMostTokens = 32;
+/// Strips read and decode the weights again for every 8 tokens. They are still worth a second pass where they save a
+/// quantizer's launch, and a place among the candidates for a few more.
+int64_t most_strip_tokens(const Problem& problem) { return (quantizes_x(problem) ? 2 : 4) * kernels::kMostStripTokens; }
 
-}  // namespace
-
-Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  if (is_grouped(problem) || problem.out.batches > 1) return {{}, "it serves neither groups nor batches"};
-  if (problem.x.rows > kMostTokens) return {{}, text("it serves up to {} rows", kMostTokens)};
-  if (problem.x.values.type == DType::f32) return {{}, "there is no kernel for a float32 x"};
-  if (std::string reason = strip_refusal(problem); !reason.empty()) return {{}, reason};
+Offer offer_strips(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  if (is_grouped(problem) || problem.out.batches > 1 || problem.x.rows > most_strip_tokens(problem) ||
+      !strip_refusal(problem).empty()) {
+    return {};
+  }
   const StripSizes sizes = sizes_of(problem, gpu);
   Offer offered;
   for (const StripConfig& config : strip_configs(sizes, breadth == Breadth::all))
     offered.candidates.push_back(std::make_shared<StripProduct>(sizes, config));
-  if (offered.candidates.empty()) offered.refusal = "a row of x does not fit in shared memory";
   return offered;
 }
 
-MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth) {
-  return offer_strip_layer(problem, gpu, breadth);
+Offer offer_tiles(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  Offer offered = {{}, tile_refusal(problem)};
+  if (!offered.refusal.empty()) return offered;
+  for (const TileConfig& config : tile_configs(tile_sizes_of(problem), gpu, breadth))
+    offered.candidates.push_back(std::make_shared<TileProduct>(problem, gpu, config));
+  return offered;
 }
 
-bool leads(const Problem& problem, const GpuInfo& gpu) {
-  return gpu.compute_capability != 90 && problem.w.encoding != Encoding::plain &&
-         problem.x.encoding == Encoding::plain && !quantizes_x(problem);
+/// Tiles take the most, so theirs is the refusal that counts.
+template <class P>
+BasicOffer<P> joined(const BasicOffer<P>& strips, BasicOffer<P> tiles, bool strips_first, Breadth breadth) {
+  auto& all = tiles.candidates;
+  all.insert(strips_first ? all.begin() : all.end(), strips.candidates.begin(), strips.candidates.end());
+  if (all.empty()) return tiles;
+  if (breadth == Breadth::default_only) all.resize(1);
+  return {all, {}};
 }
 
-bool leads(const MoeProblem& problem, const GpuInfo& gpu) {
+double bytes_of(const MoeProblem& layer) {
+  return static_cast<double>(storage_bytes(layer.w_gate_up) + storage_bytes(layer.w_down));
+}
+
+double pairs_per_expert(const MoeProblem& layer) {
+  const int64_t experts = layer.expert_map != nullptr ? layer.global_experts : layer.w_down.batches;
+  return static_cast<double>(layer.x.rows * layer.top_k) / static_cast<double>(experts);
+}
+
+bool suits_strips(const MoeProblem& layer, const GpuInfo& gpu) {
+  const bool is_cached = 2 * bytes_of(layer) <= static_cast<double>(gpu.l2_bytes);  // so a second read costs little
+  return layer.x.rows <= 16 && (pairs_per_expert(layer) <= 2 || is_cached);
+}
+
+}  // namespace
+
+Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
+  return joined(offer_strips(problem, gpu, breadth), offer_tiles(problem, gpu, breadth),
+                problem.x.rows <= kernels::kMostStripTokens, breadth);
+}
+
+MoeOffer offer(const MoeProblem& layer, const GpuInfo& gpu, Breadth breadth) {
+  return joined(offer_strip_layer(layer, gpu, breadth), offer_tile_layer(layer, gpu, breadth), suits_strips(layer, gpu),
+                breadth);
+}
+
+bool beats_cublaslt(const Problem& product, const GpuInfo& gpu) {
+  if (is_grouped(product) || product.options.batch_invariant) return true;
+  const Format format = format_of(product);
+  if (is_plain(format)) return false;
+  const int64_t m = product.x.rows * (product.w.batches == 1 ? product.x.batches : 1);
+  // Where cuBLASLt has no kernel for a format, it first decodes all of the weight. That is worth it once the time of
+  // the product counts for more: soon on a card whose fastest instruction is not mma.sync, and late on the others.
+  if (gpu.compute_capability >= kHopper && gpu.compute_capability < 120) return m <= 256;
+  if (!multiplies_in_fp8(format)) return m <= 4096;
+  if (gpu.compute_capability < 89) return m <= 256;  // every warp widens the tokens
+  return format == Format::fp8_block || m <= 64;
+}
+
+bool leads(const MoeProblem& layer, const GpuInfo& gpu) {
   // Hopper's layer takes some 10 microseconds more to start and to end, but then streams a tenth faster.
   constexpr double kMostBytes = 240e6;
-  if (gpu.compute_capability != 90) return true;
-  const auto pairs = static_cast<double>(problem.x.rows * problem.top_k);
-  const auto held = static_cast<double>(problem.w_down.batches);
-  const double experts = problem.expert_map != nullptr ? static_cast<double>(problem.global_experts) : held;
-  const auto bytes = static_cast<double>(storage_bytes(problem.w_gate_up) + storage_bytes(problem.w_down));
-  const bool is_cached = 2 * bytes <= static_cast<double>(gpu.l2_bytes);  // so reading an expert again costs little
-  return problem.x.rows <= 16 && (pairs <= 2 * experts || is_cached) &&
-         bytes * (1 - std::exp(-pairs / experts)) <= kMostBytes;
+  if (gpu.compute_capability != kHopper) return true;
+  return suits_strips(layer, gpu) && bytes_of(layer) * (1 - std::exp(-pairs_per_expert(layer))) <= kMostBytes &&
+         !offer_strip_layer(layer, gpu, Breadth::default_only).candidates.empty();
 }
 
-std::vector<KernelSpec> default_kernels() {
+std::vector<KernelSpec> default_kernels(int compute_capability) {
   using enum kernels::StripRole;
   std::vector<KernelSpec> specs;
   for (const kernels::Operands& operands : common_operands()) {
@@ -59,6 +103,12 @@ std::vector<KernelSpec> default_kernels() {
       for (const kernels::StripShape& shape : default_strip_shapes(operands, role))
         specs.push_back(strip_kernel(shape));
     }
+    // Tiles are large, so only those of the commonest checkpoints ship, and none where they are never the default.
+    const bool is_commonest = operands.x == DType::bf16 && operands.encoding != Encoding::mxfp8;
+    if (compute_capability == kHopper || !is_commonest) continue;
+    for (const kernels::TileShape& shape : tile_shapes(operands, shared_bytes_of(compute_capability)))
+      specs.push_back(tile_kernel(shape));
+    specs.push_back(add_splits_kernel());
   }
   return specs;
 }

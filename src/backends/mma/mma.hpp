@@ -1,4 +1,4 @@
-// Our kernels on plain loads and mma.sync, for few tokens on any card.
+// Our kernels on mma.sync, for any card from Ampere on: strips for few tokens, and tiles for the rest.
 #pragma once
 
 #include <vector>
@@ -24,15 +24,17 @@ class StripProduct final : public Candidate {
   StripLaunch launch_;
 };
 
-/// Pure functions of their arguments: nothing is compiled or loaded before a candidate's first launch. The kernels
+/// Pure functions of their arguments: nothing is compiled or loaded before a candidate's first launch. Strips
 /// quantize x themselves.
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth);
 MoeOffer offer(const MoeProblem& problem, const GpuInfo& gpu, Breadth breadth);
 
-/// Whether the tokens are so few that these kernels are expected to be faster than any other back end's.
-bool leads(const Problem& problem, const GpuInfo& gpu);
-bool leads(const MoeProblem& problem, const GpuInfo& gpu);
+/// For a product whose x is already as it is multiplied.
+bool beats_cublaslt(const Problem& product, const GpuInfo& gpu);
 
-std::vector<KernelSpec> default_kernels();
+/// Whether the layer is this back end's. On Hopper it is only with so few tokens that strips are expected to be faster.
+bool leads(const MoeProblem& layer, const GpuInfo& gpu);
+
+std::vector<KernelSpec> default_kernels(int compute_capability);
 
 }  // namespace matmill::mma

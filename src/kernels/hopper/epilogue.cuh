@@ -1,7 +1,7 @@
 // From a warp's sums to the output: scales, bias, rounding and stores.
 #pragma once
 
-#include "kernels/elements.cuh"
+#include "kernels/epilogue.cuh"
 #include "kernels/hopper/ptx.cuh"
 
 namespace matmill::kernels {
@@ -9,10 +9,6 @@ namespace matmill::kernels {
 /// The two columns of a thread's sums, given its warp's first, clamped so that they can always be read.
 MATMILL_DEVICE int readable_column(const Epilogue& epilogue, int warp_column, int which) {
   return lesser(warp_column + lane_index() / 4 + 8 * which, epilogue.columns - 1);
-}
-
-MATMILL_DEVICE float read_row_scale(const View& scales, int batch, int row) {
-  return static_cast<const float*>(scales.data)[element_offset(scales, batch, row, 0)];
 }
 
 /// The scales of a finished sum. Building this before the main loop hides the loads' latency.
@@ -58,20 +54,6 @@ class ResultScales {
   float token_[kPerLane];
 };
 
-/// Reads the bias of each `column_of(i)`. One past the last reads as the last.
-template <int kCount, class ColumnOf>
-MATMILL_DEVICE void read_bias(float (&values)[kCount], const Epilogue& epilogue, int batch, ColumnOf column_of) {
-  const View& bias = epilogue.bias;
-  const auto read = [&](DType type) {
-    MATMILL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      values[i] =
-          load_float(bias.data, type, element_offset(bias, batch, 0, lesser(column_of(i), epilogue.columns - 1)));
-    }
-  };
-  bias.type == DType::f32 ? read(DType::f32) : bias.type == DType::bf16 ? read(DType::bf16) : read(DType::f16);
-}
-
 /// The bias of a thread's two columns.
 class Bias {
  public:
@@ -100,10 +82,6 @@ MATMILL_DEVICE void apply_gate(const Epilogue& epilogue, float* gate, const floa
   });
 }
 
-MATMILL_DEVICE uint32_t round_pair(DType type, float low, float high) {
-  return type == DType::bf16 ? encode_pair<DType::bf16>(low, high) : encode_pair<DType::f16>(low, high);
-}
-
 MATMILL_DEVICE Words<4> round_two_fragments(DType type, const float* sums) {
   Words<4> pairs;
   MATMILL_UNROLL
@@ -116,13 +94,7 @@ struct alignas(16) FragmentSums {
   float sums[4];
 };
 
-/// The rows of the output that a tile covers.
-struct OutputTile {
-  const Epilogue& epilogue;
-  int batch;
-  int first_token;
-  int tokens;
-
+struct OutputTile : OutputRows {
   /// For a direct output, like all below.
   template <class Element = uint16_t>
   [[nodiscard]] MATMILL_DEVICE Element* address(int token, int column) const {

@@ -2,43 +2,88 @@
 #pragma once
 
 #include "kernels/operands.cuh"
+#include "kernels/pairs.cuh"
 #include "kernels/simt.cuh"
 
 namespace matmill::kernels {
+
+#define MATMILL_MMA(qualifier, depth, types)                                           \
+  asm qualifier("mma.sync.aligned.m16n8" depth ".row.col.f32." types                   \
+                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low), "r"(high))
 
 /// A warp's product of 16 rows by 16 columns of weights with 8 tokens. With r = lane / 4 and c = lane % 4 * 2,
 ///   weights[i] holds columns c + i / 2 * 8 and the next of row r + i % 2 * 8,
 ///   `low` and `high` hold columns c and c + 8, each with the next, of token r,
 ///   sums[i] belongs to row r + i / 2 * 8 and token c + i % 2.
-template <DType kType>
+/// kPinned keeps it in its place among loads. The compiler would otherwise put all of those first, and spill.
+template <DType kType, bool kPinned = false>
 MATMILL_DEVICE void add_product(float (&sums)[4], const uint32_t (&weights)[4], uint32_t low, uint32_t high) {
 #if MATMILL_ARCH
-#define MATMILL_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(low), "r"(high))
-  if constexpr (kType == DType::bf16) {
-    MATMILL_MMA("bf16");
-  } else {
-    MATMILL_MMA("f16");
-  }
-#undef MATMILL_MMA
+  if constexpr (kType == DType::bf16 && kPinned) MATMILL_MMA(volatile, "k16", "bf16.bf16");
+  if constexpr (kType == DType::bf16 && !kPinned) MATMILL_MMA(, "k16", "bf16.bf16");
+  if constexpr (kType == DType::f16 && kPinned) MATMILL_MMA(volatile, "k16", "f16.f16");
+  if constexpr (kType == DType::f16 && !kPinned) MATMILL_MMA(, "k16", "f16.f16");
 #else
   const int lane = lane_index();
-  const auto at = [](const auto& lanes, int first, int column) {
-    return decode_half<kType>(lanes[first + column / 2], column % 2);
+  const Words<8>* const lanes = words_of_warp({{weights[0], weights[1], weights[2], weights[3], low, high}});
+  const auto at = [lanes](int line, int word, int column) {
+    return decode_half<kType>(lanes[4 * line + column % 8 / 2].word[word], column % 2);
   };
-  for (int half = 0; half < 2; ++half) {
-    const auto tokens = words_of_warp(half == 0 ? low : high);
-    for (int row = 0; row < 2; ++row) {
-      const auto rows = words_of_warp(weights[2 * half + row]);
-      for (int i = 0; i < 16; ++i)
-        sums[2 * row + i / 8] += at(rows.word, lane / 4 * 4, i % 8) * at(tokens.word, lane % 4 * 8 + i / 8 * 4, i % 8);
-    }
+  for (int i = 0; i < 4; ++i) {
+    for (int column = 0; column < 16; ++column)
+      sums[i] += at(lane / 4, column / 8 * 2 + i / 2, column) * at(lane % 4 * 2 + i % 2, 4 + column / 8, column);
   }
 #endif
 }
+
+/// Four FP8 codes as two pairs of f16 or bf16, which hold every one of them.
+template <DType kFrom, DType kTo>
+MATMILL_DEVICE Words<2> widen_four(uint32_t codes) {
+  using P = Pair<kTo>;
+  Words<2> pairs;
+  MATMILL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (kFrom == DType::e4m3 && MATMILL_ARCH < 890) {
+      // A magnitude at the low end of a wider exponent is the value times a power of two. A NaN fills that exponent.
+      const uint32_t magnitudes = codes & 0x7F7F7F7FU;
+      const uint32_t nans = (magnitudes + 0x01010101U) & 0x80808080U;
+      const uint32_t tops = mask_and_set(codes, 0x80808080U, P::kHalf ? nans >> 1 : nans - (nans >> 4));
+      const uint32_t tiny = pick_bytes(magnitudes, 0, half == 0 ? 0x4140 : 0x4342) * (1U << (P::kMantissaBits - 3)) +
+                            pick_bytes(tops, 0, half == 0 ? 0x1404 : 0x3424);
+      pairs.word[half] = P::multiply(tiny, P::power_of_two(P::kHalf ? 8 : 120));
+    } else {
+      const uint32_t wide = widen_fp8<kFrom>(half_of(codes, half));
+      const auto bits = [wide](int i) { return float_bits(decode_half<DType::f16>(wide, i)); };
+      pairs.word[half] = P::kHalf ? wide : pick_bytes(bits(0), bits(1), 0x7632);
+    }
+  }
+  return pairs;
+}
+
+/// Like add_product(), for 32 columns of FP8, four to a register. Cards without that instruction multiply the codes as
+/// f16.
+template <DType kWeights, DType kTokens>
+MATMILL_DEVICE void add_fp8_product(float (&sums)[4], const uint32_t (&weights)[4], uint32_t low, uint32_t high) {
+#if MATMILL_ARCH >= 890
+  if constexpr (kWeights == DType::e4m3 && kTokens == DType::e4m3) MATMILL_MMA(volatile, "k32", "e4m3.e4m3");
+  if constexpr (kWeights == DType::e4m3 && kTokens == DType::e5m2) MATMILL_MMA(volatile, "k32", "e4m3.e5m2");
+  if constexpr (kWeights == DType::e5m2 && kTokens == DType::e4m3) MATMILL_MMA(volatile, "k32", "e5m2.e4m3");
+  if constexpr (kWeights == DType::e5m2 && kTokens == DType::e5m2) MATMILL_MMA(volatile, "k32", "e5m2.e5m2");
+#else
+  MATMILL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Words<2> upper = widen_four<kWeights, DType::f16>(weights[2 * half]);
+    const Words<2> lower = widen_four<kWeights, DType::f16>(weights[2 * half + 1]);
+    const Words<2> tokens = widen_four<kTokens, DType::f16>(half == 0 ? low : high);
+    add_product<DType::f16, true>(sums, {upper.word[0], lower.word[0], upper.word[1], lower.word[1]}, tokens.word[0],
+                                  tokens.word[1]);
+  }
+#endif
+}
+
+#undef MATMILL_MMA
 
 /// A load that stays where it is written, and so in flight while the code after it runs.
 template <class T>
