@@ -9,6 +9,7 @@ from matmill._native.layer import Layer
 from matmill._native.layout import TYPE_NAMES
 from matmill._native.options import Swiglu, checked_options
 from matmill._operands import autocast, check_operands, check_out, check_plain, dense, result_dtype
+from matmill._ops.dispatch import records_gradient
 from matmill._ops.moe import float_inputs, layer, layer_into
 from matmill._reordered import ReorderedWeight
 from matmill._tensor import QuantizedTensor, is_rotated, operand_of
@@ -36,7 +37,9 @@ def moe(
     fast_accumulation: bool = False,
     max_sms: int | None = None,
 ) -> Tensor:
-    """A mixture-of-experts layer, with linear()'s keywords. It has no gradient.
+    """A mixture-of-experts layer, with linear()'s keywords.
+
+    Every plain floating-point argument but activation_amax has a gradient.
 
     Args:
         x: [tokens, hidden], float16 or bfloat16.
@@ -50,6 +53,7 @@ def moe(
         activation_amax: float32 [2]: static scales for fp8-tensor or fp8-row, as linear()'s x_amax, for x and then
             for the intermediate.
         format: An FP8 or -a8 format quantizes x and the intermediate too; without one, the products are weight-only.
+            With "fp8-block" and plain weights, the backward pass runs in FP8 too, by the recipe for training.
     """
     flags = batch_invariant, constant_weights, fast_accumulation
     gate_up_order = down_order = None
@@ -69,7 +73,10 @@ def moe(
     check_tensor("topk_weights", topk_weights)
     check_devices(x.device, topk_ids=topk_ids)
     check_plain(x.device, topk_weights=topk_weights, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    options, (x, w_gate_up, w_down) = autocast(options, x, w_gate_up, w_down)
+    if format == "fp8-block" and records_gradient(w_gate_up, w_down):  # float32 weights go straight to FP8
+        options, (x,) = autocast(options, x)
+    else:
+        options, (x, w_gate_up, w_down) = autocast(options, x, w_gate_up, w_down)
     call = Layer(
         x,
         operand_of("w_gate_up", w_gate_up),

@@ -14,7 +14,8 @@ from matmill._native.plans import Explanation
 from matmill._native.product import QUANTIZED_OUT, Product
 from matmill._operands import autocast, check_operands, check_out, check_plain, dense, result_dtype
 from matmill._ops.dispatch import records_gradient
-from matmill._ops.linear import product, product_into, quantized_product
+from matmill._ops.linear import product
+from matmill._ops.product import product_into, quantized_product
 from matmill._ops.quantize import with_quantized_weights
 from matmill._reordered import ReorderedWeight
 from matmill._rotation import rotate
@@ -129,7 +130,8 @@ def grouped_linear(
     """Multiplies each expert's rows of x by its weight, with linear()'s keywords.
 
     Rows that belong to no expert are zeros in a new result, and stay as they are in `out`. `offsets` is read on the
-    device when the work runs.
+    device when the work runs. x, w and bias have gradients; with format="fp8-block", all three products then run in
+    FP8, by the recipe for training.
 
     Args:
         x: [m, k], or [experts, capacity, k] if masked.

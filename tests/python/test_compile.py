@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import matmill
 import matmill._models.wholes  # which defines an operator too
@@ -23,6 +23,9 @@ def test_opcheck_passes_for_every_operator(device):
         packed.unpack().dequantize()
         for fp8 in ("block", "delayed"):
             matmill.nn.Linear(128, 64, device=device, fp8=fp8)(x)
+        rows, offsets = x.clone().requires_grad_(), torch.tensor([0, 1, 1, 3, 4], device=device).int()
+        matmill.grouped_linear(rows, layer[2], offsets, w[0].repeat(2).requires_grad_()).sum().backward()
+        matmill.moe(layer[0].clone().requires_grad_(), *layer[1:3], layer[3].abs(), layer[4]).sum().backward()
         matmill.linear(x, packed, out=x.new_zeros(4, 64))
         matmill.linear(x, w, w[:, 0])
         matmill.linear(x, packed, activation="swiglu", out_format="fp8-group")
@@ -30,6 +33,7 @@ def test_opcheck_passes_for_every_operator(device):
         matmill.quantize(x, "fp8-tensor", delayed=matmill.DelayedScaling(device=device))
 
     calls = operator_calls(use_each)
+    calls = [(op, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)) for op, arguments in calls]
     for name in ("linear", "moe"):  # tracers record these in place of run_linear and run_moe
         tensors, text = [arguments for op, arguments in calls if op.name() == f"matmill::run_{name}"][-1]
         leaves = [t.clone().requires_grad_(name == "linear") for t in tensors]
@@ -37,7 +41,9 @@ def test_opcheck_passes_for_every_operator(device):
     (canonical,) = [arguments for op, arguments in calls if op.name() == "matmill::pack"]
     calls.append((torch.ops.matmill.pack_out.default, (*canonical, torch.ops.matmill.pack(*canonical))))
     halves = [w[:32].clone(), w[32:].clone()]
-    calls.append((torch.ops.matmill.joined_linear.default, (x, halves, [], [32, 32], "", False, False, "swiglu")))
+    calls.append(
+        (torch.ops.matmill.joined_linear.default, (x, halves, [], [32, 32], "", False, False, False, "swiglu"))
+    )
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("matmill::")}
     assert {op.name() for op, _ in calls} == defined
     for op, arguments in calls:

@@ -48,19 +48,6 @@ def test_the_gradient_flows_past_a_quantized_weight(device, encoding, format):
     )
 
 
-def test_grouped_linear_has_a_gradient_for_x_only(device):
-    w, offsets = normal(2, 16, 32, device=device), torch.tensor([2, 5], device=device).int()
-    x = normal(6, 32, device=device)
-    assert_same_gradients(
-        lambda x: matmill.grouped_linear(x, w, offsets, grouping="ends")[:5],
-        lambda x: torch.cat([x[:2] @ w[0].T, x[2:5] @ w[1].T]),
-        x,
-        tolerance=0.01,
-    )
-    with pytest.raises(RuntimeError, match="for x only"):
-        gradients(lambda w: matmill.grouped_linear(x, w, offsets, grouping="ends"), w)
-
-
 @pytest.mark.parametrize("fp8", [None, "current", "delayed", "block"])
 def test_the_module_replaces_torchs(device, fp8):
     theirs, ours = torch.nn.Linear(64, 32, device=device), matmill.nn.Linear(64, 32, device=device, fp8=fp8)

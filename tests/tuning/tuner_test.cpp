@@ -145,7 +145,7 @@ TEST(Tuner, ReportsAFastWrongCandidateAndPicksTheRightOne) {
 
 TEST(ProblemFile, EveryKindOfCaseIsRebuiltFromItsSignature) {
   std::vector<Case> cases;
-  for (const std::string_view suite : {"train", "moe", "moe-layer"}) {
+  for (const std::string_view suite : {"train", "moe", "moe-layer", "moe-train", "moe-passes"}) {
     std::ranges::move(measure::suite_cases(suite, {{}, true, {}, {}, {}}), std::back_inserter(cases));
   }
   for (const Format format : measure::all_formats()) {

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from matmill._checkpoint import Weight
 from matmill._joining import select_rows
@@ -16,9 +16,9 @@ from matmill._models.extension import is_transformers_class
 from matmill._models.layers import HALVES, Converted, Settings, autocast_dtype, format_name, rounded_for
 from matmill._moe import moe
 from matmill._native.formats import FOUR_BIT
-from matmill._products import grouped_linear, linear
+from matmill._ops.dispatch import records_gradient
+from matmill._products import grouped_linear
 from matmill._reordered import ReorderedWeight
-from matmill._tensor import QuantizedTensor
 
 
 def is_llama4_experts(module: nn.Module) -> bool:
@@ -63,6 +63,7 @@ class Experts(NamedTuple):
     Attributes:
         activation: None if moe() cannot apply it to the rows as they lie.
         activate: The same in PyTorch.
+        trains_in_fp8: Plain weights are cast at every call, by the block recipe.
     """
 
     first: Weight
@@ -73,9 +74,12 @@ class Experts(NamedTuple):
     activate: Callable[[Tensor], Tensor]
     settings: Settings
     weights_on_input: bool = False
+    trains_in_fp8: bool = False
 
     def run(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         dtype = autocast_dtype(hidden_states)
+        if dtype is None and self.trains_in_fp8:
+            dtype = hidden_states.dtype if hidden_states.dtype in HALVES else torch.bfloat16
         x = hidden_states.to(dtype) if dtype else rounded_for(self.first, hidden_states)
         if not self._fits_one_call(x, weights):
             return self._by_groups(x, ids, weights).to(hidden_states.dtype)
@@ -84,7 +88,7 @@ class Experts(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """For moe()."""
         return {
-            "format": self.settings.format_for(self.first),
+            "format": self._format_for(self.first),
             "batch_invariant": self.settings.batch_invariant,
             "activation": self.activation,
             "gate_up_bias": self.first_bias,
@@ -92,15 +96,19 @@ class Experts(NamedTuple):
             "weights_on_input": self.weights_on_input,
         }
 
+    def _format_for(self, w: Weight) -> str | None:
+        return "fp8-block" if self.trains_in_fp8 else self.settings.format_for(w)
+
     def _fits_one_call(self, x: Tensor, weights: Tensor) -> bool:
-        if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (x, weights, *self[:4])):
+        is_reordered = isinstance(self.first, ReorderedWeight) or isinstance(self.second, ReorderedWeight)
+        if is_reordered and records_gradient(x, weights, self.first_bias, self.second_bias):
             return False
         if self.settings.format_for(self.first) in FOUR_BIT:  # moe() does not quantize its input to four bits
             return False
         return self.activation is not None and x.dtype in HALVES and format_name(self.first) == format_name(self.second)
 
     def _by_groups(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Two products, which have gradients. Unless the weights need one, nothing here waits for the device."""
+        """Two products, with PyTorch around them. Nothing here waits for the device."""
         count = self.first.shape[0]
         experts, pairs = ids.flatten().sort(stable=True)
         offsets = torch.searchsorted(
@@ -117,15 +125,32 @@ class Experts(NamedTuple):
     def _grouped(self, x: Tensor, w: Weight, bias: Tensor | None, experts: Tensor, offsets: Tensor) -> Tensor:
         if isinstance(w, ReorderedWeight):
             x, w = x.gather(1, w.column_order[experts.clamp(0, w.shape[0] - 1)].long()), w.weight
-        format, invariant = self.settings.format_for(w), self.settings.batch_invariant
-        if not (torch.is_grad_enabled() and (w.requires_grad or (bias is not None and bias.requires_grad))):
-            return grouped_linear(x, w, offsets, bias, format=format, batch_invariant=invariant)
-        if isinstance(w, QuantizedTensor):
-            w = w.dequantize(x.dtype)
-        before, *runs, after = x.tensor_split(offsets.tolist())  # grouped_linear() has a gradient for x alone
-        biases = [None] * len(runs) if bias is None else bias.unbind()
-        results = [linear(*each, batch_invariant=invariant) for each in zip(runs, w.unbind(), biases, strict=True)]
-        return functional.pad(torch.cat(results), (0, 0, len(before), len(after)))
+        format, invariant = self._format_for(w), self.settings.batch_invariant
+        return grouped_linear(x, w, offsets, bias, format=format, batch_invariant=invariant)
+
+
+def note_activation(module: nn.Module) -> None:
+    """For own_experts(). torch.compile cannot trace the search."""
+    vars(module)["_matmill_activation"] = None if is_interleaved(module) else find_activation(module)
+
+
+def own_experts(module: Any, trains_in_fp8: bool = False) -> Experts:
+    """A module of Transformers, with its weights as they lie."""
+    first, second = (getattr(module, name) for name in weight_names(module))
+    biases = [
+        getattr(module, f"{name}_bias") if getattr(module, "has_bias", False) else None for name in weight_names(module)
+    ]
+    return Experts(
+        first.mT if is_transposed(module) else first,
+        second.mT if is_transposed(module) else second,
+        biases[0],
+        biases[1],
+        getattr(module, "_matmill_activation", None),
+        partial(activate, module),
+        Settings(),
+        is_llama4_experts(module),
+        trains_in_fp8,
+    )
 
 
 class ConvertedExperts(Converted):

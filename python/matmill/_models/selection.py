@@ -14,7 +14,6 @@ from matmill._models.fusion import has_hooks
 from matmill._models.inspection import reads_weight
 from matmill._models.layers import Converted
 from matmill._tensor import QuantizedTensor
-from matmill.nn import Linear
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
@@ -25,7 +24,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Linear) or is_transformers_class(module, "FalconLinear")
+    is_ours = type(module).__module__ == "matmill.nn.linear"  # by name, since matmill.nn builds on this package
+    return type(module) is nn.Linear or is_ours or is_transformers_class(module, "FalconLinear")
 
 
 def wants_float32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:

@@ -106,6 +106,18 @@ class MoeProblem(Structure):
     )
 
 
+GRADIENTS = ("x", "topk_weights", "w_gate_up", "w_down", "gate_up_bias", "down_bias")
+
+
+class MoePassProblem(Structure):
+    _fields_ = (
+        ("layer", MoeProblem),
+        *_fields(View, " ".join(["kept", *GRADIENTS])),
+        ("is_backward", c_int32),
+        ("reserved", c_int32 * 31),
+    )
+
+
 class Context(Structure):
     _fields_ = (*_fields(c_void_p, "stream workspace"), ("workspace_bytes", c_size_t), ("reserved", c_int64))
 
@@ -204,6 +216,8 @@ def _load() -> ctypes.CDLL:
         "moe_explain": (POINTER(MoeProblem), POINTER(Explanation)),
         "warm": (POINTER(Problem),),
         "moe_warm": (POINTER(MoeProblem),),
+        "moe_pass_workspace_bytes": (POINTER(MoePassProblem), size),
+        "moe_pass": (POINTER(MoePassProblem), context),
         "describe_quantized": (POINTER(Storage), tensor, recipe, tensor),
         "quantize_workspace_bytes": (c_int32, tensor, tensor, recipe, size),
         "quantize": (c_int32, tensor, tensor, recipe, context),

@@ -106,6 +106,12 @@ class Operand(NamedTuple):
         hidden = self.shape if layout.packed else self.shape[-1:] if layout.format in FOUR_BIT else []
         return " ".join([self.layout, *[f"{operator.index(size)}" for size in hidden]])
 
+    def transposed(self) -> "Operand":
+        """The same memory, of one that is plain or fp8-block."""
+        return Operand(
+            [part.mT for part in self.parts], [*self.shape[:-2], self.shape[-1], self.shape[-2]], self.layout
+        )
+
 
 def parse_operand(text: str, tensors: Iterator[Tensor]) -> Operand:
     layout, *hidden = text.split()

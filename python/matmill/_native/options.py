@@ -53,6 +53,16 @@ class Options(NamedTuple):
         flags = (self.format == "tf32", self.fast_accumulation, self.constant_weights, self.batch_invariant)
         return abi.Options(abi.BACKENDS.index(self.backend), *flags, self.max_sms)
 
+    def for_gradients(self) -> "Options":
+        """For the bare products of a backward pass, on plain operands."""
+        return Options(
+            "tf32" if self.format == "tf32" else "",
+            self.backend,
+            batch_invariant=self.batch_invariant,
+            max_sms=self.max_sms,
+            grouping=self.grouping,
+        )
+
     def swiglu_parameters(self) -> Swiglu:
         return Swiglu(*map(float, self.swiglu.split()))
 

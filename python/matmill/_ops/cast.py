@@ -1,4 +1,4 @@
-"""The operators that cast a matrix to FP8 for training: as it is, and transposed for the backward pass."""
+"""The operators that cast a matrix, or a stack of them, to FP8 for training: as it is, and transposed."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -44,30 +44,30 @@ def _parse(text: str) -> Cast:
 
 def _allocate(t: Tensor, text: str, *_: Any) -> list[Tensor]:
     """Codes and scales, and then those of the transpose."""
-    how, (rows, cols) = _parse(text), t.shape
+    how, (*stack, rows, cols) = _parse(text), t.shape
     padded = (rows + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE * _ROW_MULTIPLE if how.pads else rows
     parts = []
-    for shape in [(rows, cols), (cols, padded)][: 1 + how.both_ways]:
+    for shape in [(*stack, rows, cols), (*stack, cols, padded)][: 1 + how.both_ways]:
         codes, scales = cached_layout(how.layout()).parts(shape)
         parts.append(t.new_empty(codes.shape, dtype=codes.dtype))
         if how.format == "fp8-group":  # column-major, as cuBLASLt reads them
-            parts.append(t.new_empty(scales.shape[::-1], dtype=scales.dtype).T)
+            parts.append(t.new_empty([*stack, *scales.shape[-2:][::-1]], dtype=scales.dtype).mT)
         else:
             parts.append(t.new_empty(scales.shape, dtype=scales.dtype))
     return parts
 
 
 def _run(t: Tensor, text: str, options: abi.QuantizeOptions) -> list[Tensor]:
-    how = _parse(text)
+    how, rows = _parse(text), t.shape[-2]
 
     def new_targets() -> tuple[list[Tensor], list[Operand]]:
         parts = _allocate(t, text)
-        transposed = [how.operand(parts[2][:, : len(t)], parts[3])] if how.both_ways else []
+        transposed = [how.operand(parts[2][..., :rows], parts[3])] if how.both_ways else []
         return parts, [how.operand(*parts[:2]), *transposed]
 
     parts = run_quantizer(t, text, options, new_targets)
-    if how.both_ways and parts[2].shape[1] > len(t):
-        parts[2].view(torch.uint8)[:, len(t) :].zero_()
+    if how.both_ways and parts[2].shape[-1] > rows:
+        parts[2].view(torch.uint8)[..., rows:].zero_()
     return parts
 
 
@@ -132,3 +132,20 @@ cast_delayed = define(
     _cast_delayed,
     lambda *arguments: tuple(_allocate(*arguments)),
 )
+
+
+def cast_rows(t: Tensor) -> Operand:
+    """An input or a gradient, by the block recipe."""
+    how = Cast("fp8-group", both_ways=False)
+    return how.operand(*cast(t.detach(), how.text()))
+
+
+def cast_weight(w: Tensor, both_ways: bool = True) -> tuple[Operand, Operand]:
+    """The same blocks in w's shape: contiguous along k and then, if `both_ways`, along n, for the backward pass."""
+    lies_transposed = w.stride(-1) != 1 and w.stride(-2) == 1
+    how = Cast("fp8-block", both_ways=both_ways or lies_transposed, pads=False)
+    parts = cast(w.detach().mT if lies_transposed else w.detach(), how.text())
+    straight = how.operand(*parts[-2:] if lies_transposed else parts[:2])
+    if not how.both_ways:
+        return straight, straight
+    return straight, how.operand(*parts[:2] if lies_transposed else parts[2:]).transposed()

@@ -62,6 +62,12 @@ def refuse_transforms(*tensors: Tensor | None) -> None:
         )
 
 
+def refuse_second_derivatives(name: str) -> None:
+    """In a backward pass that autograd cannot record."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(f"{name} has no second derivatives; leave out create_graph")
+
+
 def define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a function that calls the operator, or just its body if no one would see the difference."""
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -76,17 +82,23 @@ def define(name: str, schema: str, body: Callable[..., Any], fake: Callable[...,
     return call
 
 
-def define_planned(name: str, kind: Any) -> tuple[Callable[..., Tensor], Callable[..., None]]:
-    """The operators that run a kind of call: into a new result, and into `out`. They know nothing of gradients."""
+def define_new(name: str, kind: Any) -> Callable[..., Tensor]:
+    """The operator that runs a kind of call into a new result. It knows nothing of gradients."""
 
     def fake(tensors: list[Tensor], text: str) -> Tensor:
         return plans.unflatten(kind, tensors, text).new_result().parts[0]
 
     new = define(f"run_{name}", "(Tensor[] tensors, str text) -> Tensor", partial(plans.compute, kind), fake)
+    count_flops(kind, f"run_{name}")
+    return new
+
+
+def define_planned(name: str, kind: Any) -> tuple[Callable[..., Tensor], Callable[..., None]]:
+    """That operator, and the one that runs the call into `out`."""
     schema = "(Tensor[] tensors, str text, Tensor(a!) out) -> ()"
     into = define(f"run_{name}_out", schema, partial(plans.compute_into, kind), lambda *_: None)
-    count_flops(kind, f"run_{name}", f"run_{name}_out")
-    return new, into
+    count_flops(kind, f"run_{name}_out")
+    return define_new(name, kind), into
 
 
 def define_differentiable(name: str, kind: Any, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
@@ -104,8 +116,10 @@ def define_differentiable(name: str, kind: Any, function: Callable[[Any], Tensor
     return call
 
 
-def count_flops(kind: Any, *names: str) -> None:
-    def flops(tensors: list[Tensor], text: str, *_: Any, **__: Any) -> int:
-        return plans.unflatten(kind, tensors, text).flops()
+def count_flops(kind: Any, name: str, count: Callable[..., int] = lambda call, *_: call.flops()) -> None:
+    """`count` takes the call, and the operator's further arguments."""
 
-    register_flop_formula([getattr(torch.ops.matmill, name) for name in names], get_raw=True)(flops)
+    def flops(tensors: list[Tensor], text: str, *more: Any, **_: Any) -> int:
+        return count(plans.unflatten(kind, tensors, text), *more)
+
+    register_flop_formula(getattr(torch.ops.matmill, name), get_raw=True)(flops)

@@ -1,25 +1,17 @@
-"""The product's operators, and its gradient."""
+"""The product with its gradient."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from matmill._native import plans
-from matmill._native.layout import DTYPES, PLAIN, TYPE_NAMES, Operand, plain
+from matmill._native.layout import DTYPES, PLAIN, TYPE_NAMES, plain
 from matmill._native.options import Options
 from matmill._native.product import Product
-from matmill._ops.dispatch import (
-    count_flops,
-    define,
-    define_differentiable,
-    define_planned,
-    records_gradient,
-    refuse_transforms,
-)
-from matmill._ops.quantize import dequantize, with_quantized_weights
+from matmill._ops.dispatch import define_differentiable, records_gradient, refuse_transforms
+from matmill._ops.grouped import GroupedProduct
+from matmill._ops.product import decoded, new_product
 
 _FUNCTIONS = {
     ("gelu", "geglu"): functional.gelu,
@@ -29,41 +21,16 @@ _FUNCTIONS = {
 }
 
 
-def _flat(call: Product) -> tuple[list[Tensor], str]:
-    return plans.flatten(with_quantized_weights(call, "w"))
-
-
-_run, _run_out = define_planned("linear", Product)
-_run_quantized = define(
-    "run_linear_quantized",
-    "(Tensor[] tensors, str text) -> Tensor[]",
-    partial(plans.compute_quantized, Product),
-    lambda tensors, text: plans.unflatten(Product, tensors, text).new_result().parts,
-)
-count_flops(Product, "run_linear_quantized")
-
-
-def product_into(call: Product, out: Tensor) -> Tensor:
-    refuse_transforms(call.x.parts[0], call.w.parts[0], call.bias, out)
-    _run_out(*_flat(call), out)
-    return out
-
-
-def quantized_product(call: Product) -> list[Tensor]:
-    """The parts of a result in QUANTIZED_OUT."""
-    refuse_transforms(call.x.parts[0], call.w.parts[0], call.bias)
-    return _run_quantized(*_flat(call))
-
-
 def _product(call: Product) -> Tensor:
     inputs, options = (call.x.parts[0], call.w.parts[0], call.bias), call.options
     refuse_transforms(*inputs)
     if not records_gradient(*inputs):
-        return _run(*_flat(call))
+        return new_product(call)
+    function = _Differentiable if call.group_index is None else GroupedProduct
     if options.activation == "none":
-        return _Differentiable.apply(*inputs, call)
+        return function.apply(*inputs, call)
     bare = options._replace(activation="none", swiglu=Options().swiglu, result="f32")
-    return _activate(_Differentiable.apply(*inputs, call._replace(options=bare)), options).to(DTYPES[options.result])
+    return _activate(function.apply(*inputs, call._replace(options=bare)), options).to(DTYPES[options.result])
 
 
 product = define_differentiable("linear", Product, _product)
@@ -82,19 +49,15 @@ def _activate(sums: Tensor, options: Options) -> Tensor:
     return gate * torch.sigmoid(slope * gate) * (up + up_offset)
 
 
-def _decoded(operand: Operand, dtype: torch.dtype) -> Tensor:
-    return operand.parts[0].to(dtype) if operand.layout == PLAIN else dequantize(*operand, dtype)
-
-
 class _Differentiable(torch.autograd.Function):
     """Quantizing on the way in counts as the identity."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, call: Product) -> Tensor:
-        out = _run(*_flat(call))
+        out = new_product(call)
         wants_x, wants_w, *_ = ctx.needs_input_grad
         x_parts, w_parts = call.x.parts if wants_w else [], call.w.parts if wants_x else []
-        ctx.save_for_backward(call.group_index, *x_parts, *w_parts)
+        ctx.save_for_backward(*x_parts, *w_parts)
         ctx.x, ctx.w, ctx.x_count = call.x._replace(parts=[]), call.w._replace(parts=[]), len(x_parts)
         ctx.bias = None if bias is None else (bias.shape, bias.dtype)
         ctx.dtypes, ctx.options = (x.dtype if call.x.layout == PLAIN else out.dtype, w.dtype), call.options
@@ -102,25 +65,17 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        group_index, *saved = ctx.saved_tensors
+        saved = list(ctx.saved_tensors)
         x, w = ctx.x._replace(parts=saved[: ctx.x_count]), ctx.w._replace(parts=saved[ctx.x_count :])
         wants_x, wants_w, wants_bias, _ = ctx.needs_input_grad
-        if group_index is not None and (wants_w or wants_bias):
-            raise RuntimeError("grouped_linear has a gradient for x only; detach w and bias, or use torch.no_grad()")
         dtype, w_dtype = ctx.dtypes
-        options = Options(
-            "tf32" if ctx.options.format == "tf32" else "",
-            batch_invariant=ctx.options.batch_invariant,
-            max_sms=ctx.options.max_sms,
-            grouping=ctx.options.grouping,
-        )
 
         def multiply(a: Tensor, b: Tensor, result: torch.dtype) -> Tensor:
-            typed = options._replace(result=TYPE_NAMES[result])
-            return product(Product(plain(a), plain(b.mT), None, group_index, None, typed))
+            typed = ctx.options.for_gradients()._replace(backend="auto", result=TYPE_NAMES[result])
+            return product(Product(plain(a), plain(b.mT), None, None, None, typed))
 
         rounded = grad.to(dtype)
-        x_grad = multiply(rounded, _decoded(w, dtype), dtype).sum_to_size(x.shape) if wants_x else None
-        w_grad = multiply(rounded.mT, _decoded(x, dtype), w_dtype).sum_to_size(w.shape) if wants_w else None
+        x_grad = multiply(rounded, decoded(w, dtype), dtype).sum_to_size(x.shape) if wants_x else None
+        w_grad = multiply(rounded.mT, decoded(x, dtype), w_dtype).sum_to_size(w.shape) if wants_w else None
         bias_grad = grad.sum(-2, dtype=torch.float32).sum_to_size(ctx.bias[0]).to(ctx.bias[1]) if wants_bias else None
         return x_grad, w_grad, bias_grad, None

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import importlib
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -56,5 +57,7 @@ def report_header(kind: str, device: torch.device) -> dict[str, Any]:
     return {
         "schema": f"{kind}/1",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "versions": {name: importlib.import_module(name).__version__ for name in ("matmill", "torch", "transformers")},
+        "versions": {
+            name: sys.modules[name].__version__ for name in ("matmill", "torch", "transformers") if name in sys.modules
+        },
     }

@@ -1,4 +1,4 @@
-"""Trains a small language model on a text in bf16 and with each FP8 recipe, and compares the losses."""
+"""Trains small language models in bf16 and with each FP8 recipe, and compares the losses; or times a sparse layer."""
 
 import argparse
 import copy
@@ -10,18 +10,39 @@ import torch
 from torch import Tensor
 
 import matmill
+from matmill._native import abi
 from matmill.bench._arguments import check_json, new_parser, positive, use_device, write_json
+from matmill.bench._layer_training import LayerShape, measure_layer
 from matmill.bench._models import import_transformers, report_header
 
 _RECIPES = (None, "current", "delayed", "block")
+_EXPERTS, _TOP_K = 8, 2
 _POINTS = 10  # on each curve
 _HELD_OUT_BATCHES = 8
 _WORST_RATIO = 1.01
 
 
+def _layer_shape(text: str) -> LayerShape:
+    sizes = [positive(size) for size in text.lower().split("x")]
+    if len(sizes) != len(LayerShape._fields) or sizes[2] > sizes[1] or sizes[3] % 8 or sizes[4] % 8:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no layer; give five sizes, with top_k at most experts, and widths that are multiples of 8"
+        )
+    return LayerShape(*sizes)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = new_parser("matmill.bench.training", __doc__)
-    parser.add_argument("text", type=Path, help="a file whose bytes are the tokens; its last tenth is held out")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("text", type=Path, nargs="?", help="a file whose bytes are the tokens; a tenth is held out")
+    task.add_argument(
+        "--layer",
+        type=_layer_shape,
+        metavar="TOKENSxEXPERTSxTOP_KxHIDDENxINTERMEDIATE",
+        help="time both passes of such a mixture-of-experts layer, as in 8192x128x8x2048x768",
+    )
+    parser.add_argument("--backend", choices=abi.BACKENDS, help="of --layer, in place of the automatic choice")
+    parser.add_argument("--model", choices=("dense", "sparse"), help="train only this one (default: both)")
     for name, default in (("steps", 600), ("batch", 32), ("context", 256), ("layers", 4), ("heads", 8)):
         parser.add_argument(f"--{name}", type=positive, default=default, help="(default: %(default)s)")
     return parser
@@ -55,11 +76,18 @@ def _curve(model: Any, batches: Tensor, held_out: Tensor) -> dict[int, float]:
     return curve
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    check_json(parser, options.json, options.text)
-    device = use_device(parser, options.device)
+def _config(transformers: Any, kind: str, options: argparse.Namespace) -> Any:
+    heads = options.heads
+    sizes = {"hidden_size": 64 * heads, "num_hidden_layers": options.layers, "num_attention_heads": heads}
+    if kind == "dense":
+        return transformers.LlamaConfig(**sizes, vocab_size=256, intermediate_size=192 * heads)
+    routed = {"num_local_experts": _EXPERTS, "num_experts_per_tok": _TOP_K, "output_router_logits": True}
+    return transformers.MixtralConfig(
+        **sizes, **routed, vocab_size=256, intermediate_size=192 * heads // _TOP_K, num_key_value_heads=heads
+    )
+
+
+def _train(parser: argparse.ArgumentParser, options: argparse.Namespace, device: torch.device) -> list[dict[str, Any]]:
     try:
         text = bytearray(options.text.read_bytes())
     except OSError as error:
@@ -67,26 +95,53 @@ def main(arguments: list[str] | None = None) -> int:
     if len(text) // 10 <= options.context:
         parser.error(f"{options.text} has {len(text)} bytes; its last tenth must be longer than --context")
     transformers = import_transformers(parser)
-
-    torch.manual_seed(0)
     seen, unseen = torch.frombuffer(text, dtype=torch.uint8).tensor_split([-(len(text) // 10)])
     batches, held_out = _windows(seen, options.steps, options), _windows(unseen, _HELD_OUT_BATCHES, options)
-    sizes = {"hidden_size": 64 * options.heads, "intermediate_size": 192 * options.heads, "vocab_size": 256}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=options.layers, num_attention_heads=options.heads)
-    start = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
-    rows: list[dict[str, Any]] = []
-    for fp8 in _RECIPES:
-        model = copy.deepcopy(start)
-        curve = _curve(matmill.nn.convert(model, fp8) if fp8 else model, batches.to(device), held_out.to(device))
-        if not rows:
-            print(f"{'step':8}" + "".join(f"{step:7}" for step in curve))
-        ratio = curve[options.steps] / (rows[0]["losses"] if rows else curve)[options.steps]
-        rows.append({"recipe": fp8 or "bf16", "losses": curve, "change": ratio - 1})
-        print(f"{fp8 or 'bf16':8}" + "".join(f"{loss:7.3f}" for loss in curve.values()) + f"{ratio - 1:+8.2%}")
-    if options.json:
+    rows = []
+    for kind in [options.model] if options.model else ["dense", "sparse"]:
+        config = _config(transformers, kind, options)
+        start = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
+        for fp8 in _RECIPES:
+            model = copy.deepcopy(start)
+            curve = _curve(matmill.nn.convert(model, fp8) if fp8 else model, batches.to(device), held_out.to(device))
+            if fp8 is None:
+                stock_loss = curve[options.steps]
+                print(f"{kind:8}" + "".join(f"{step:7}" for step in curve))
+            ratio = curve[options.steps] / stock_loss
+            status = "ok" if ratio <= _WORST_RATIO else "wrong"
+            rows.append(
+                {"model": kind, "recipe": fp8 or "bf16", "losses": curve, "change": ratio - 1, "status": status}
+            )
+            print(f"{fp8 or 'bf16':8}" + "".join(f"{loss:7.3f}" for loss in curve.values()) + f"{ratio - 1:+8.2%}")
+    return rows
+
+
+def _print_layer(rows: list[dict[str, Any]]) -> None:
+    print(f"{'':12}{'time, us':>12}{'TFLOP/s':>10}{'speed-up':>10}{'peak, MiB':>11}")
+    for row in rows:
+        if row["status"] != "ok":
+            print(f"{row['recipe']:12}WRONG: a gradient is off by {row['error']:.1%}")
+            continue
+        peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}"
+        print(f"{row['recipe']:12}{row['time_us']:12.0f}{row['tflops']:10.1f}{row['speedup']:10.2f}{peak:>11}")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    check_json(parser, options.json, options.text)
+    device = use_device(parser, options.device)
+    torch.manual_seed(0)
+    if options.layer is None:
+        rows = _train(parser, options, device)
         settings = {name: getattr(options, name) for name in ("steps", "batch", "context", "layers", "heads")}
-        write_json(options.json, {**report_header("training", device), **settings, "results": rows})
-    return int(not all(row["change"] + 1 <= _WORST_RATIO for row in rows))
+    else:
+        rows, settings = measure_layer(options.layer, device, options.backend), options.layer._asdict()
+        _print_layer(rows)
+    if options.json:
+        kind = "training" if options.layer is None else "layer-training"
+        write_json(options.json, {**report_header(kind, device), **settings, "results": rows})
+    return int(any(row["status"] != "ok" for row in rows))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 
 from matmill._arguments import FLOATS, check_choice
 from matmill._tensor import QuantizedTensor
+from matmill.nn._experts import can_train, convert_experts
 from matmill.nn._fp8_product import RECIPES
 from matmill.nn.linear import Linear
 
@@ -17,14 +18,14 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 def convert(
     model: _Model, fp8: str | None = "block", *, skip: str | Sequence[str] = (), amax_history: int = 1024
 ) -> _Model:
-    """Turns a model's torch.nn.Linear layers into matmill.nn.Linear, in place.
+    """Turns a model's torch.nn.Linear layers into matmill.nn.Linear, and its experts into moe() calls, in place.
 
     Each stays the same object, with its parameters, hooks and state_dict keys, so an optimizer made earlier still
     works. Delayed scaling's state is not saved, and starts again by measuring. The output head, routers and LoRA's
     own matrices keep their precision, as do subclasses of torch.nn.Linear.
 
     Args:
-        fp8: As for Linear.
+        fp8: As for Linear. Experts take "block" for any recipe.
         skip: Names of further modules to leave alone, with all that they hold. `*` and `?` are wildcards.
     """
     if not isinstance(model, torch.nn.Module):
@@ -35,15 +36,20 @@ def convert(
         raise ValueError(f"amax_history is {amax_history}; it must be at least 1")
     kept = _skipped(model, [skip] if isinstance(skip, str) else skip)
     kept |= {module.get_output_embeddings() for module in model.modules() if hasattr(module, "get_output_embeddings")}  # type: ignore[operator]
-    chosen = {name: layer for name, layer in model.named_modules() if layer not in kept and _suits(name, layer)}
+    modules = {name: module for name, module in model.named_modules() if module not in kept}
+    parents = {name: model.get_submodule(name.rpartition(".")[0]) for name in modules}
+    chosen = {name: each for name, each in modules.items() if _suits(name, each) or can_train(each, parents[name])}
     if not chosen:
-        raise ValueError("the model has no torch.nn.Linear left to convert, apart from its head and routers")
+        raise ValueError("the model has no torch.nn.Linear or experts left to convert, apart from its head and routers")
     for name, layer in chosen.items():
         if "forward" in vars(layer):
             raise ValueError(f"{name} has its own forward(), as device_map leaves it; convert first, or skip it")
-    for layer in chosen.values():
-        layer.__class__ = Linear
-        cast(Linear, layer)._use(fp8, amax_history, saves_scaling=False)
+    for name, layer in chosen.items():
+        if isinstance(layer, torch.nn.Linear):
+            layer.__class__ = Linear
+            cast(Linear, layer)._use(fp8, amax_history, saves_scaling=False)
+        else:
+            convert_experts(layer, parents[name], fp8)
     return model
 
 

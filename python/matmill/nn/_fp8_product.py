@@ -9,7 +9,8 @@ from matmill._native.layout import TYPE_NAMES, Operand
 from matmill._native.options import Options
 from matmill._native.product import Product
 from matmill._ops.cast import Cast, cast, cast_delayed
-from matmill._ops.linear import product, product_into
+from matmill._ops.linear import product
+from matmill._ops.product import product_into
 from matmill.nn import _shared_input
 
 

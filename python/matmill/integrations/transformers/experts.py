@@ -4,7 +4,6 @@ import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill._models.activations import activate, find_activation, is_interleaved
-from matmill._models.experts import Experts, weight_names
-from matmill._models.layers import Settings
+from matmill._models.experts import note_activation, own_experts
 
 _REGISTRY = "transformers.integrations.moe"
 
@@ -24,13 +21,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{type(module).__name__} has a norm after each expert; choose another experts_implementation")
     if "_matmill_activation" not in vars(module) and not torch.compiler.is_compiling():
-        module._matmill_activation = None if is_interleaved(module) else find_activation(module)
-    first, second = (getattr(module, name) for name in weight_names(module))
-    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in weight_names(module)]
-    weights = (first.mT, second.mT) if module.is_transposed else (first, second)
-    activation = getattr(module, "_matmill_activation", None)
-    experts = Experts(*weights, biases[0], biases[1], activation, partial(activate, module), Settings())
-    return experts.run(hidden_states, top_k_index, top_k_weights)
+        note_activation(module)
+    return own_experts(module).run(hidden_states, top_k_index, top_k_weights)
 
 
 def register() -> None:
