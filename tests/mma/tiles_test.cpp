@@ -5,6 +5,7 @@
 
 #include "backends/cases.hpp"
 #include "backends/mma/tile_launch.hpp"
+#include "backends/steps/activations.hpp"
 #include "support/simt_emulator.hpp"
 
 namespace matmill::mma {
@@ -29,7 +30,10 @@ void run(const Problem& problem, int splits = 1, const int32_t* gather = nullptr
   const TileProduct product(problem, card, {kShape, splits});
   const Buffer workspace(Device::cpu(), product.workspace_bytes());
   fill_bytes(Device::cpu(), workspace.data(), 0xFF, workspace.size());
-  const TileProduct::Params params = product.params(problem, workspace.data(), gather);
+  Arena arena(workspace.data());
+  const Activations x(problem, arena);
+  x.prepare(nullptr);
+  const TileProduct::Params params = product.params(problem, x.tensor(), arena, gather);
   const LaunchShape& shape = product.shape();
   emulate_grid(
       shape.grid[0], static_cast<int>(shape.threads), [&params] { kernels::Tiles<kShape>::run(params.tiles); },
@@ -65,6 +69,11 @@ TEST(TileKernel, DecodesEveryKindOfWeight) {
   expect_right<TileShape{{bf16, e4m3, Encoding::fp8_block}, 16, 256}>(
       with(ragged(Format::fp8_a16, 9, 150, 304), [](Case& c) { c.w_encoding = Encoding::fp8_block; }));
   expect_right<TileShape{kBf16, 16, 128}>(ragged(Format::bf16, 9, 131, 208));
+}
+
+TEST(TileKernel, KeepsTheOuterScaleOfTokensThatWereDecodedFirst) {
+  expect_right<TileShape{{bf16, e2m1, Encoding::nvfp4}, 16, 64}>(
+      with(dense_case(Format::nvfp4, 5, 40, 96), [](Case& c) { c.batches = 2, c.bias_type = f32; }));
 }
 
 TEST(TileKernel, ScalesFp8SumsByTensorRowOrBlock) {

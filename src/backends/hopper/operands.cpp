@@ -5,7 +5,6 @@
 
 #include "core/problem.hpp"
 #include "core/text.hpp"
-#include "quantize/any_device.hpp"
 #include "runtime/driver.hpp"
 
 namespace matmill::hopper {
@@ -91,23 +90,6 @@ Sizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
 }
 
 std::string spelled(kernels::Finish finish) { return text("Finish{{{}}}", static_cast<int>(finish)); }
-
-Activations::Activations(const Problem& problem, Arena& arena) : problem_(problem), tensor_(problem.x) {
-  const Tensor& x = problem.x;
-  if (!is_decoded(x)) return;
-  tensor_ = arena.take(describe({.type = DType::bf16}, x.batches, x.rows, round_up(x.cols, 8)));
-  tensor_.cols = x.cols;
-}
-
-void Activations::prepare(void* stream) const {
-  if (!is_decoded(problem_.x)) return;
-  quantizing::dequantize(problem_.device, problem_.x, tensor_, quantizing::Scales::blocks_only, stream);
-}
-
-std::vector<KernelSpec> Activations::kernels() const {
-  if (!is_decoded(problem_.x)) return {};
-  return quantizing::dequantize_kernels(problem_.x, tensor_, quantizing::Scales::blocks_only);
-}
 
 kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ahead) {
   const Tensor tensor = as_stored(operand);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/operands.hpp"
-#include "core/arena.hpp"
+#include "backends/steps/activations.hpp"
 #include "kernels/hopper/params.cuh"
 #include "runtime/gpu.hpp"
 #include "runtime/kernel.hpp"
@@ -49,21 +49,6 @@ inline bool releases_next(const Problem& problem) { return problem.options.max_s
 /// As a C++ initializer.
 using matmill::spelled;
 std::string spelled(kernels::Finish finish);
-
-/// The values of x as the kernels read them. Hopper multiplies no FP4, so such an x is first decoded to bf16, exactly.
-class Activations {
- public:
-  Activations(const Problem& problem, Arena& arena);
-
-  /// Runs the decoding, if there is any.
-  void prepare(void* stream) const;
-  [[nodiscard]] std::vector<KernelSpec> kernels() const;
-  [[nodiscard]] const Tensor& tensor() const { return tensor_; }
-
- private:
-  const Problem& problem_;
-  Tensor tensor_;
-};
 
 /// Boxes of one panel by `box_rows` rows, swizzled. With `reads_ahead`, L2 also fetches the neighbouring panel.
 /// The map counts a row's bytes, or for float32 its elements.

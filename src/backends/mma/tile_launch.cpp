@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "backends/operands.hpp"
+#include "backends/steps/activations.hpp"
 #include "backends/steps/plain_kernel.hpp"
 #include "backends/steps/step_tensor.hpp"
-#include "core/arena.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 
@@ -108,9 +108,7 @@ std::string tile_refusal(const Problem& problem) {
   const Tensor& w = problem.w;
   if (quantizes_x(problem)) return "only strips quantize x";
   const Format format = format_of(problem);
-  const Precision arithmetic = traits(format).arithmetic;
-  if ((arithmetic != Precision::half && arithmetic != Precision::fp8) || is_w4a8(format) ||
-      w.encoding == Encoding::fp8_group) {
+  if (x.values.type == DType::f32 || is_w4a8(format) || w.encoding == Encoding::fp8_group) {
     return text("there is no kernel for {} with {} weights", name(format), name(w.encoding));
   }
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
@@ -128,10 +126,12 @@ std::string tile_refusal(const Problem& problem) {
     return "there are more than 2^31 tiles";
   }
   const std::string reason = layout_refusal(w, "w");
-  return reason.empty() ? layout_refusal(x, "x") : reason;
+  return reason.empty() && !is_decoded(x) ? layout_refusal(x, "x") : reason;
 }
 
-bool can_gather(const Tensor& x) { return !is_transposed(x) && layout_refusal(x, "x").empty() && reaches(x, x.rows); }
+bool can_gather(const Tensor& x) {
+  return !is_decoded(x) && !is_transposed(x) && layout_refusal(x, "x").empty() && reaches(x, x.rows);
+}
 
 TileSizes tile_sizes_of(const Problem& problem, double share) {
   const GroupIndex groups = output_groups(problem);
@@ -160,31 +160,33 @@ TileProduct::TileProduct(const Problem& problem, const GpuInfo& gpu, const TileC
     : config_(config), ends_apart_(config.ends_apart(tile_sizes_of(problem))), kernel_(tile_kernel(config.shape)) {
   const kernels::TileShape& shape = config.shape;
   // A third of L2 for a band's tokens. Even a small L2 serves the tiles that run at the same time.
-  const int64_t layer_bytes = shape.tokens * problem.x.cols * element_bytes(problem.x.values);
+  const int64_t layer_bytes = shape.tokens * problem.x.cols * bits_of(shape.operands.x) / 8;
   band_ = static_cast<uint32_t>(std::clamp<int64_t>(gpu.l2_bytes / 3 / layer_bytes, 8, 32));
   const GroupIndex groups = output_groups(problem);
   int64_t blocks = most_layers(groups, shape.tokens) * column_tiles(problem, shape);
   if (groups.kind == IndexKind::masked) blocks = std::min<int64_t>(blocks, 4 * gpu.sm_count);  // most may find no tile
   if (problem.options.max_sms > 0) blocks = std::min<int64_t>(blocks, gpu.sm_count / config.splits);
+  // A card puts an early block wherever there is room, and so would leave SMs empty while others have two.
+  const int least_bytes = blocks * config.splits <= gpu.sm_count ? gpu.shared_bytes / 2 : 0;
   shape_ = {.grid = {static_cast<unsigned>(blocks), static_cast<unsigned>(config.splits), 1},
             .threads = static_cast<unsigned>(shape.threads()),
-            .shared_bytes = static_cast<unsigned>(shape.shared_bytes())};
+            .shared_bytes = static_cast<unsigned>(std::max(shape.shared_bytes(), least_bytes))};
   Arena arena;
-  if (ends_apart_) bare_product(problem, config.splits, arena);
+  kernels_ = Activations(problem, arena).kernels();
+  kernels_.push_back(kernel_.spec());
+  if (ends_apart_) {
+    bare_product(problem, config.splits, arena);
+    kernels_.push_back(add_splits_kernel());
+  }
   workspace_bytes_ = arena.used();
 }
 
-std::vector<KernelSpec> TileProduct::kernels() const {
-  if (ends_apart_) return {kernel_.spec(), add_splits_kernel()};
-  return {kernel_.spec()};
-}
-
-TileProduct::Params TileProduct::params(const Problem& problem, void* workspace, const int32_t* gather) const {
-  Arena arena(workspace);
+TileProduct::Params TileProduct::params(const Problem& problem, const Tensor& x, Arena& arena,
+                                        const int32_t* gather) const {
   const Problem product = ends_apart_ ? bare_product(problem, config_.splits, arena) : problem;
   const GroupIndex groups = output_groups(problem);
   const auto k = static_cast<int32_t>(problem.w.cols);
-  Params params = {{.tokens = tile_operand(problem.x, token_scales(problem.x)),
+  Params params = {{.tokens = tile_operand(x, token_scales(problem.x)),
                     .weights = tile_operand(problem.w, block_scales(problem.w)),
                     .gather = gather,
                     .epilogue = epilogue_of(product),
@@ -203,7 +205,10 @@ TileProduct::Params TileProduct::params(const Problem& problem, void* workspace,
 }
 
 void TileProduct::launch(const Problem& problem, const Context& context, const int32_t* gather) const {
-  const auto [tiles, ending] = params(problem, context.workspace, gather);
+  Arena arena(context.workspace);
+  const Activations x(problem, arena);
+  x.prepare(context.stream);
+  const auto [tiles, ending] = params(problem, x.tensor(), arena, gather);
   kernel_.get(problem.device).launch(shape_, tiles, context.stream);
   if (ending) ending_kernel().launch(problem.device, AddSplits::blocks(*ending), *ending, context.stream);
 }

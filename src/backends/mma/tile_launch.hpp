@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/mma/tile_config.hpp"
+#include "core/arena.hpp"
 #include "kernels/mma/add_splits.cuh"
 
 namespace matmill::mma {
@@ -25,7 +26,7 @@ class TileProduct final : public Candidate {
   [[nodiscard]] Backend backend() const override { return Backend::mma; }
   [[nodiscard]] std::string config() const override { return config_.name(); }
   [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  [[nodiscard]] std::vector<KernelSpec> kernels() const override;
+  [[nodiscard]] std::vector<KernelSpec> kernels() const override { return kernels_; }
   void launch(const Problem& problem, const Context& context) const override { launch(problem, context, nullptr); }
 
   /// Row r of the output comes from row gather[r] of x.
@@ -36,7 +37,8 @@ class TileProduct final : public Candidate {
     std::optional<kernels::AddSplits::Params> ending;
   };
 
-  [[nodiscard]] Params params(const Problem& problem, void* workspace, const int32_t* gather) const;
+  /// `x` has the values as the kernel reads them.
+  [[nodiscard]] Params params(const Problem& problem, const Tensor& x, Arena& arena, const int32_t* gather) const;
   [[nodiscard]] const LaunchShape& shape() const { return shape_; }
 
  private:
@@ -46,6 +48,7 @@ class TileProduct final : public Candidate {
   LazyKernel kernel_;
   LaunchShape shape_;
   std::size_t workspace_bytes_ = 0;
+  std::vector<KernelSpec> kernels_;
 };
 
 KernelSpec add_splits_kernel();

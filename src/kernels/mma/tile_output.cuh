@@ -42,8 +42,11 @@ class TileOutput {
       read_bias(biases_, epilogue, tile.segment.expert, row_of);
   }
 
-  MATMILL_DEVICE void write(const TileParams& p, const Tile& tile, const Sums& sums) const {
+  MATMILL_DEVICE void write(const TileParams& p, const Tile& tile, Sums& sums) const {
     const auto [expert, first_row, rows] = tile.segment;
+    if constexpr (kScalesTokens) {
+      if (p.epilogue.token_scale.data != nullptr) scale_tokens(p, tile.segment, sums);
+    }
     MATMILL_ROLLED
     for (int first = 0; first < rows; first += kStaged) {
       sync_block();
@@ -64,6 +67,8 @@ class TileOutput {
  private:
   using Warp = TileWarp<kShape>;
   using Writer = RowWriter<RowContent::activated>;
+  /// An x that was decoded first may have an outer scale. FP8 tokens take theirs in the main loop.
+  static constexpr bool kScalesTokens = has_tensor_scale(kShape.operands.encoding);
   static constexpr int kOwnColumns = 2 * kWarpStrips;
   static constexpr int kStaged = kShape.staged_tokens();
   static constexpr DType kUsualType = kShape.in_fp8() ? DType::bf16 : kShape.operands.x;
@@ -74,6 +79,19 @@ class TileOutput {
 
   static MATMILL_DEVICE uint32_t place_of(int team, int token, int column) {
     return first_place() + (team * kStaged + token) * kShape.staged_row_bytes() + 4 * column;
+  }
+
+  static MATMILL_DEVICE void scale_tokens(const TileParams& p, const Segment& segment, Sums& sums) {
+    MATMILL_UNROLL
+    for (int first = 0; first < kShape.tokens; first += kWarpSize) {
+      const float own = read_row_scale(p.epilogue.token_scale, segment.expert, p.row_of(segment, first + lane_index()));
+      MATMILL_UNROLL
+      for (int i = 0; i < lesser(int{kShape.tokens}, kWarpSize) / 4; ++i) {
+        const float scale = shuffle(own, i / 2 * kFragmentTokens + lane_index() % 4 * 2 + i % 2);
+        MATMILL_UNROLL
+        for (int j = 0; j < kOwnColumns; ++j) sums[first / kFragmentTokens + i / 2][j / 2][j % 2 * 2 + i % 2] *= scale;
+      }
+    }
   }
 
   MATMILL_DEVICE void stage(const Epilogue& epilogue, const Sums& sums, int first_fragment) const {
@@ -132,14 +150,23 @@ class TileOutput {
     }
   }
 
-  /// No other warp is there to hide the writer's branches and loads. So each usual output has a loop of its own, from
-  /// which the compiler drops those branches, and which takes several rows at once.
+  /// No other warp is there to hide the writer's branches and loads. So each usual output has a loop of its own, in
+  /// which the compiler knows the type, and which takes several rows at once.
+  template <DType kType>
+  static MATMILL_DEVICE void write_aligned(const Writer& writer, int column) {
+    const auto& [given, batch, first_token, tokens] = writer.tile;
+    Epilogue known = given;
+    known.out.type = kType;
+    known.aligned_fours = true;
+    write_rows<lesser(4, kStaged / kShape.warps())>(
+        {{known, batch, first_token, tokens}, writer.first_column, writer.width}, column);
+  }
+
   static MATMILL_DEVICE void write_staged(const Writer& writer, int column) {
-    constexpr int kRows = lesser(4, kStaged / kShape.warps());
     const Epilogue& epilogue = writer.tile.epilogue;
     activate(writer, column);
-    if (epilogue.aligned_fours && epilogue.out.type == kUsualType) return write_rows<kRows>(writer, column);
-    if (epilogue.aligned_fours && epilogue.out.type == DType::f32) return write_rows<kRows>(writer, column);
+    if (epilogue.aligned_fours && epilogue.out.type == kUsualType) return write_aligned<kUsualType>(writer, column);
+    if (epilogue.aligned_fours && epilogue.out.type == DType::f32) return write_aligned<DType::f32>(writer, column);
     write_rows<1>(writer, column);
   }
 

@@ -98,6 +98,12 @@ struct TileParams {
   uint32_t column_tiles;
   uint32_t band;  ///< how many tiles along m are finished before the next ones start
   bool releases_next;
+
+  /// The row of x for one of a segment's tokens. One past its last reads as the last.
+  [[nodiscard]] MATMILL_HD int row_of(const Segment& segment, int token) const {
+    const int row = segment.first_row + lesser(token, segment.rows - 1);
+    return gather != nullptr ? gather[row] : row;
+  }
 };
 
 /// Some rows of one expert or batch, times some columns.

@@ -28,17 +28,13 @@ class TileTokens {
         own_tokens_(tile.segment.rows - own_token()),
         to_(settled(first_place() + swizzled(own_chunk() / 8 * kShape.tokens + own_token(), own_chunk() % 8))),
         from_(settled(first_place() + TileWarp<kShape>::team() * kShape.tokens * kLineBytes + first_read())) {
-    const auto row_of = [&](int token) {
-      const int row = tile.segment.first_row + lesser(token, tile.segment.rows - 1);
-      return p.gather != nullptr ? p.gather[row] : row;
-    };
     MATMILL_UNROLL
     for (int i = 0; i < kCopies; ++i)
-      rows_[i] = settled((row_of(own_token() + i * kAtOnce) - first_row(p, tile)) * p.tokens.row_bytes);
+      rows_[i] = settled((p.row_of(tile.segment, own_token() + i * kAtOnce) - first_row(p, tile)) * p.tokens.row_bytes);
     if constexpr (kShape.in_fp8()) {
       const View& scales = p.tokens.scales;
       scales_ = static_cast<const float*>(scales.data) +
-                element_offset(scales, tile.segment.expert, row_of(thread_index()), stage);
+                element_offset(scales, tile.segment.expert, p.row_of(tile.segment, thread_index()), stage);
       scales_from_ = settled(first_place() + kShape.token_scales_at() + lane_index() % 4 * 8);
     }
   }

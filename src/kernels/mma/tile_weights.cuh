@@ -57,6 +57,14 @@ class PackedWeights {
     slab_ -= (kShape.teams() == 1 ? 1 - half : kShape.teams() / 2) * kSlab.bytes();
   }
 
+  MATMILL_DEVICE void prefetch(int stages_ahead) const {
+    const uint8_t* const slab = slab_ - stages_ahead * kShape.teams() / 2 * kSlab.bytes();
+    MATMILL_UNROLL
+    for (int i = 0; i < kWarpStrips * kPieces; ++i)
+      prefetch_line(slab + codes_[i / kPieces] + i % kPieces * Share::kRunBytes);
+    if (own_scale_byte() < kStripScaleBytes) prefetch_line(slab + scales_);
+  }
+
   /// The run becomes the first half of a slab's share, so that the decoders' steps are constants.
   MATMILL_DEVICE void open(uint32_t slot, int stage) {
     constexpr int kGroups = greater(Share::kScalesPerRow / 2, 1);
@@ -137,8 +145,8 @@ class PlainWeights {
     }
     const uint32_t first = first_place() + kShape.codes_at(warp_index());
     to_ = settled(first + swizzled(lane / 8, lane % 8));
-    from_ = settled(
-        first + (kShape.widens_rows() ? swizzled(lane % 8, lane / 8) : swizzled(lane % kStripRows, lane / kStripRows)));
+    from_ = settled(first + (kShape.widens_rows() ? swizzled(lane % 8, lane / 8 % 2 * kRowChunks + lane / 16)
+                                                  : swizzled(lane % kStripRows, lane / kStripRows)));
     if constexpr (kOperands.scales_slabs()) {
       const int row = Warp::first_weight_row(p.epilogue, tile, lane % kWarpStrips);
       scales_ =
@@ -164,15 +172,16 @@ class PlainWeights {
     }
   }
 
+  MATMILL_DEVICE void prefetch(int stages_ahead) const {
+    MATMILL_UNROLL
+    for (const uint32_t row : rows_) prefetch_line(next_ + row - stages_ahead * kShape.teams() * kShape.run_bytes());
+  }
+
   MATMILL_DEVICE void open(uint32_t slot, int /*stage*/) {
-    if constexpr (kShape.widens_rows()) {
-      MATMILL_UNROLL
-      for (int i = 0; i < 2 * kWarpStrips; ++i) load_matrices(codes_[i], slot + place_of(i / 2, i % 2 * kRowChunks));
-    }
     if constexpr (kOperands.scales_slabs()) block_scales_ = load_shared<kWarpStrips>(slot + own_scales_);
   }
 
-  MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t slot, int pass) const {
+  MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t slot, int pass) {
     MATMILL_UNROLL
     for (int i = 0; i < kShape.pass_steps() * kWarpStrips; ++i) {
       const int strip = i % kWarpStrips;
@@ -180,9 +189,10 @@ class PlainWeights {
       auto& words = fragments.words[strip][i / kWarpStrips];
       fragments.scales[strip] = kOperands.scales_slabs() ? bits_float(block_scales_.word[strip]) : 1;
       if constexpr (kShape.widens_rows()) {
+        if (step % 2 == 0) load_matrices(codes_[strip], slot + place_of(strip, step));
         MATMILL_UNROLL
         for (int row = 0; row < 2; ++row) {
-          const Words<2> pairs = widened(codes_[2 * strip + row][step], fragments.scales[strip]);
+          const Words<2> pairs = widened(codes_[strip][step % 2 * 2 + row], fragments.scales[strip]);
           words[row] = pairs.word[0];
           words[row + 2] = pairs.word[1];
         }
@@ -211,13 +221,22 @@ class PlainWeights {
     return (from_ ^ first_chunk * kChunkBytes) + strip * kStripLines * kLineBytes;
   }
 
+  /// Where the codes become bf16 without passing through float32, two bf16 that add up to the scale multiply them.
   static MATMILL_DEVICE Words<2> widened(uint32_t codes, float scale) {
-    if constexpr (!kOperands.scales_slabs()) return widen_four<kOperands.w, kOperands.x>(codes);
-    Words<2> pairs = widen_four<kOperands.w, DType::f16>(codes);
+    using P = Pair<kOperands.x>;
+    constexpr bool kStaysNarrow = !kOperands.scales_slabs() || (!P::kHalf && MATMILL_ARCH < 890);
+    Words<2> pairs = widen_four < kOperands.w, kStaysNarrow ? kOperands.x : DType::f16 > (codes);
     MATMILL_UNROLL
-    for (uint32_t& pair : pairs.word)
-      pair =
-          encode_pair<kOperands.x>(decode_half<DType::f16>(pair, 0) * scale, decode_half<DType::f16>(pair, 1) * scale);
+    for (uint32_t& pair : pairs.word) {
+      if constexpr (!kStaysNarrow) {
+        pair = encode_pair<kOperands.x>(decode_half<DType::f16>(pair, 0) * scale,
+                                        decode_half<DType::f16>(pair, 1) * scale);
+      } else if constexpr (kOperands.scales_slabs()) {
+        const float head = decode_half<DType::bf16>(float_bits(scale), 1);
+        const uint32_t both = encode_pair<DType::bf16>(head, scale - head);
+        pair = P::multiply_add(pair, P::spread(both, 0), P::multiply(pair, P::spread(both, 1)));
+      }
+    }
     return pairs;
   }
 
@@ -227,7 +246,7 @@ class PlainWeights {
   uint32_t to_;             ///< in the first slot, like the next two
   uint32_t from_;
   uint32_t own_scales_;
-  uint32_t codes_[2 * kWarpStrips][kRunSteps];  ///< of rows r and r + 8 of each strip
+  uint32_t codes_[kWarpStrips][4];  ///< of rows r and r + 8, for two steps
   Words<kWarpStrips> block_scales_;
 };
 

@@ -35,7 +35,8 @@ class Tiles {
   static constexpr int kMinBlocks = kShape.blocks_per_sm();
 
   static MATMILL_DEVICE void run(const Params& params) {
-    wait_for_previous_kernel();
+    const bool prefetches = kMayPrefetch && params.groups.kind == IndexKind::none;  // whose tiles need no index
+    if (!prefetches) wait_for_previous_kernel();
     auto number = static_cast<uint32_t>(block_index());
     for (bool has_more = true; has_more;) {
       const auto [tile, count] = TileOrder<kShape>::find(params, number);
@@ -43,6 +44,10 @@ class Tiles {
       has_more = number < count;
       if (tile.segment.rows <= 0) continue;
       Tiles product(params, tile);
+      if (prefetches) {
+        product.prefetch_weights();
+        wait_for_previous_kernel();
+      }
       product.fill_ring();
       // Asking for the scales and the bias first hides their loads, but the tallest tiles have no registers to spare.
       constexpr bool kAsksFirst = kShape.tokens <= 64;
@@ -53,7 +58,7 @@ class Tiles {
       if (params.releases_next) release_next_kernel();
       if (!kAsksFirst) output.read_columns(params, tile);
       output.write(params, tile, sums);
-      if (has_more) sync_block();
+      sync_block();
     }
   }
 
@@ -61,6 +66,8 @@ class Tiles {
   using Sums = typename TileOutput<kShape>::Sums;
   using Fragments = TokenFragments<kShape>;
   static constexpr Operands kOperands = kShape.operands;
+  /// Where a kernel starts before the previous one has ended, and the weights take longer than the product.
+  static constexpr bool kMayPrefetch = MATMILL_ARCH >= 900 && kShape.teams() > 1 && kShape.tokens <= 64;
   static constexpr uint32_t kRingBytes = kShape.stages * kShape.stage_bytes();
   // A stage is multiplied in passes over the tokens, and a pass in turns of a few fragments.
   static constexpr int kPasses = kRunSteps / kShape.pass_steps();
@@ -87,6 +94,15 @@ class Tiles {
     weights_.template fetch<kPadded>(p_, slot, stage, stage >= lowest_stage_);
     tokens_.template fetch<kPadded>(p_, slot, stage, stage >= lowest_stage_);
     commit_copies();
+  }
+
+  /// Leaves out a ragged stage, which reaches past the weight's end.
+  MATMILL_DEVICE void prefetch_weights() const {
+    if constexpr (kMayPrefetch) {
+      const int first = (highest_stage_ + 1) * kShape.stage_depth() > p_.ranges.rows ? 1 : 0;
+      MATMILL_ROLLED
+      for (int i = first; i <= lesser(kShape.stages - 1, highest_stage_ - lowest_stage_); ++i) weights_.prefetch(i);
+    }
   }
 
   MATMILL_DEVICE void fill_ring() {
