@@ -169,11 +169,14 @@ void add_warm_flags(CLI::App& app, WarmOptions& options) {
 
 void add_fit_flags(CLI::App& app, FitOptions& options) {
   app.add_option("results", options.json_paths, "Files from bench --suite broad --all-candidates --json")
-      ->required()
       ->type_name("FILE");
-  app.add_option("-o,--output", options.source_path,
-                 "Write the result as a replacement for src/backends/hopper/fitted.cpp")
-      ->type_name("FILE");
+  app.add_option("--timings", options.timings_paths, "Files that --save wrote")->type_name("FILE");
+  CLI::Option* output = app.add_option("-o,--output", options.source_path,
+                                       "Write the result as a replacement for src/backends/hopper/fitted.cpp")
+                            ->type_name("FILE");
+  app.add_option("--save", options.saved_path, "Fit nothing, and write the timings in a compact form")
+      ->type_name("FILE")
+      ->excludes(output);
 }
 
 Exit exit_for(ErrorCode code) {

@@ -80,7 +80,9 @@ struct TuneOptions {
 
 struct FitOptions {
   std::vector<std::string> json_paths;
+  std::vector<std::string> timings_paths;
   std::string source_path;
+  std::string saved_path;
 };
 
 struct WarmOptions {

@@ -1,6 +1,7 @@
 #include "fuzz/targets.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <sstream>
 
@@ -12,6 +13,7 @@
 #include "core/text.hpp"
 #include "measure/cases/routing.hpp"
 #include "measure/cases/routing_file.hpp"
+#include "measure/fit/samples.hpp"
 #include "measure/tune/jobs.hpp"
 #include "measure/tune/problem_file.hpp"
 #include "runtime/kernel_cache.hpp"
@@ -121,6 +123,21 @@ std::string report_seed() {
   return Json::parse(to_json(report), "the seed").dump();
 }
 
+void read_timings(std::string_view input) {
+  const std::vector<measure::TimedCase> cases = measure::read_timings(saved("timings.txt", input));
+  const std::string written = to_text(cases);
+  ensure(to_text(measure::read_timings(saved("again.txt", written))) == written, "timings survive saving");
+  const measure::Samples samples(cases);
+  for (const measure::Sample& sample : samples.fitted) {
+    const double ns = sample.choice(hopper::shipped_costs()).expected_ns(hopper::shipped_costs());
+    ensure(ns > 0 && std::isfinite(ns), "every case has an expected time");
+  }
+}
+
+constexpr const char* kTimingsSeed =
+    "matmill-timings 1\r\ncard 132 3352 NVIDIA H100\n# note\nfit bf16 direct 1 2000 512 640 256t=9.5 lt=9 other=8\n"
+    "keep int4 gated 2 2000 512 640 128t=1e2\ntest fp8-row rows 1 3 64 128 8x128k1d1s1r1=2\n";
+
 void read_kernel(std::string_view input) {
   saved("key.kernel", input);
   const std::optional<Cubin> cubin = KernelStore(scratch("")).read("key");
@@ -177,6 +194,7 @@ std::vector<Target> all_targets() {
       {"routing", read_routing, {"# rows\r\n3\r\n0\r\n1.2e+01\r\n", "[3, 0,\n 12]", "\"3\";\"0\";"}},
       {"tuning", read_tuning, {text("# note\n{}\r\n{}\n{}", kEntrySeed, recorded_seed("bf16 n=8"), kEntrySeed)}},
       {"report", read_report, {report_seed()}},
+      {"timings", read_timings, {kTimingsSeed}},
       {"kernel", read_kernel, {kernel_seed()}},
       {"values", read_value, {"s16 x 8\u00D732", "ftorch.bfloat16", "bCPU", "gmasked", "dcuda:1", "t1.5min", "n1e3"}},
       c_abi_target()};

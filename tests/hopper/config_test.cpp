@@ -206,19 +206,19 @@ TEST(HopperConfigs, PrefetchingShortensTheExpectedTimeOfSmallWeightsOnly) {
     const Sizes sizes = {{}, Finish::direct, 4, 2688, k, 1, 132};
     StreamConfig config = default_stream_config(sizes);
     config.prefetch_stages = 0;
-    const double without = expected_ns(config, sizes, shipped_heuristics().costs);
+    const double without = expected_ns(config, sizes);
     config.prefetch_stages = 2;
-    return without - expected_ns(config, sizes, shipped_heuristics().costs);
+    return without - expected_ns(config, sizes);
   };
   EXPECT_GT(gain(1024), 0);
   EXPECT_EQ(gain(16384), 0);
 }
 
 TEST(HopperChoice, ANarrowWeightWithALongKIsSplitRatherThanLeftToCublasLt) {
-  Heuristics rival_always_wins = shipped_heuristics();
-  rival_always_wins.crossovers.fill({0, 0, {1, 100, 1e9, 1, 1, 1, 1e9}});
+  CostModel rival_always_wins = shipped_costs();
+  rival_always_wins.rivals.fill({1, 1e9, 1e9, 1, 1, 1});
   const auto is_ours = [&](int64_t m, int64_t n, int64_t k) {
-    return rival_always_wins.favour_ours(Format::bf16, {{}, Finish::direct, m, n, k, 1, 132});
+    return favour_ours(Format::bf16, {{}, Finish::direct, m, n, k, 1, 132}, rival_always_wins);
   };
   EXPECT_TRUE(is_ours(112, 3584, 9216));
   EXPECT_TRUE(is_ours(180, 1792, 9216));
@@ -231,13 +231,22 @@ TEST(HopperChoice, ANarrowWeightWithALongKIsSplitRatherThanLeftToCublasLt) {
 
 TEST(HopperChoice, RowScaledTilesThatPartFillTheCardGoToCublasLt) {
   const auto is_ours = [](Format format, int64_t m, int64_t n) {
-    return shipped_heuristics().favour_ours(format, {{DType::e4m3, DType::e4m3}, Finish::direct, m, n, 3072, 1, 132});
+    return favour_ours(format, {{DType::e4m3, DType::e4m3}, Finish::direct, m, n, 3072, 1, 132}, shipped_costs());
   };
   EXPECT_FALSE(is_ours(Format::fp8_row, 256, 44 * 128));
   EXPECT_TRUE(is_ours(Format::fp8_row, 250, 44 * 128));
   EXPECT_TRUE(is_ours(Format::fp8_row, 256, 33 * 128));
   EXPECT_TRUE(is_ours(Format::fp8_row, 256, 50 * 128));
   EXPECT_TRUE(is_ours(Format::fp8_block, 256, 44 * 128));
+}
+
+TEST(HopperChoice, BlockScaledRowsThatCublasLtWouldPadAreOurs) {
+  const auto ruled = [](Format format, int64_t m) {
+    return favoured_by_rule(format, {{DType::e4m3, DType::e4m3}, Finish::direct, m, 2048, 3072, 1, 132});
+  };
+  EXPECT_EQ(ruled(Format::fp8_block, 3002), true);
+  EXPECT_EQ(ruled(Format::fp8_block, 3004), std::nullopt);
+  EXPECT_EQ(ruled(Format::fp8_row, 3002), std::nullopt);
 }
 
 TEST(HopperOffers, FewRowsStreamAndManyAreTiled) {

@@ -1,16 +1,17 @@
-// The refit, on sweeps that a planted model of the card makes up.
+// The refit, on the recorded timings and on sweeps that a planted model of the card makes up.
 #include "measure/fit/fit.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <cmath>
+#include <filesystem>
 #include <set>
 
-#include "backends/hopper/cost.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "core/file.hpp"
 #include "measure/cases/suites.hpp"
+#include "measure/fit/constants.hpp"
+#include "measure/timing/statistics.hpp"
 #include "measure/verify/product_workload.hpp"
 #include "support/command.hpp"
 #include "support/scratch_folder.hpp"
@@ -19,25 +20,29 @@
 namespace matmill::measure {
 namespace {
 
-using hopper::shipped_heuristics;
+using hopper::CostModel;
+using hopper::shipped_costs;
+using testing::ContainsRegex;
 using testing::HasSubstr;
+using testing::IsEmpty;
 
 const GpuInfo kCard = {"NVIDIA H100 80GB HBM3", 90, 132, 0, 0, ""};
+const std::string kHeader = "matmill-timings 1\ncard 132 3352 H100\n";
 
-/// A card on which streaming and exchanging sums are dear, tiles start quickly, and cuBLASLt wins from 17 rows.
-hopper::Heuristics planted() {
-  hopper::Heuristics heuristics = shipped_heuristics();
-  heuristics.costs.exchange *= 24;
-  heuristics.costs.tiled_launch /= 4;
-  heuristics.costs.tensor_per_token *= 2;
-  heuristics.crossovers.fill({16, 16, {1, 100, 1e9, 1, 1, 1, 1e9}});
-  return heuristics;
+/// A card on which streaming and exchanging sums are dear, tiles start quickly, and cuBLASLt is at its best.
+CostModel planted() {
+  CostModel model = shipped_costs();
+  model.exchange = 1900;
+  model.tiled_launch = 600;
+  model.tensor_per_token = 1.9;
+  model.rivals.fill({1100, 1, 0.95, 20, 2000, 0.02});
+  return model;
 }
 
-template <class Use>
-auto with_problem(const Case& spec, const Use& use) {
+template <class Read>
+auto with_problem(const Case& spec, const Read& read) {
   Memory memory(Device::cpu(), Memory::Kind::pretend);
-  return use(ProductWorkload(spec, memory).problem());
+  return read(ProductWorkload(spec, memory).problem());
 }
 
 std::vector<Case> broad(const std::vector<Format>& formats, uint64_t seed = 0) {
@@ -56,26 +61,39 @@ report::Report planted_sweep(const std::vector<Format>& formats) {
     row.suite = spec.suite;
     row.format = name(spec.format);
     std::tie(row.m, row.n, row.k) = std::tie(spec.m, spec.n, spec.k);
-    row.backend = "hopper";
-    double best_us = 1e9;
-    for (const hopper::DenseConfig& config : hopper::dense_shortlist(sizes)) {
-      row.config = name_of(config);
-      row.time_us = std::visit([&](const auto& c) { return expected_ns(c, sizes, planted().costs) / 1e3; }, config);
-      best_us = std::min(best_us, *row.time_us);
+    const auto add = [&](const char* backend, const std::string& config, const hopper::Estimate& ns) {
+      std::tie(row.backend, row.config, row.time_us) = std::tuple(backend, config, ns(planted()) / 1e3);
       report.results.push_back(row);
-    }
-    row.backend = "cublaslt";
-    row.baseline = true;
-    row.time_us = best_us * (planted().favour_ours(spec.format, sizes) ? 1.3 : 0.9);
-    report.results.push_back(row);
+    };
+    for (const hopper::DenseConfig& config : hopper::dense_shortlist(sizes))
+      add("hopper", name_of(config), estimate(config, sizes));
+    if (!hopper::favoured_by_rule(spec.format, sizes).value_or(false))
+      add("cublaslt", "direct #0 algo=1", estimate(hopper::rival_of(spec.format), sizes));
   }
   return report;
 }
 
-double mean_regret(const std::vector<Sample>& samples, const hopper::Heuristics& heuristics) {
-  double sum = 0;
-  for (const Sample& sample : samples) sum += regret(sample, heuristics);
-  return sum / static_cast<double>(samples.size());
+std::vector<TimedCase> planted_cases(const std::vector<Format>& formats) {
+  return timed_cases_of(planted_sweep(formats), "planted");
+}
+
+std::vector<double> regrets(const Samples& samples, const CostModel& model) {
+  std::vector<double> all;
+  for (const Sample& sample : samples.left_out) all.push_back(regret(sample, model));
+  return all;
+}
+
+std::set<std::string> recorded_paths() {
+  std::set<std::string> paths;
+  for (const auto& entry : std::filesystem::directory_iterator(source_path("src/backends/hopper/timings")))
+    paths.insert(entry.path());
+  return paths;
+}
+
+std::vector<TimedCase> recorded_cases() {
+  std::vector<TimedCase> cases;
+  for (const std::string& path : recorded_paths()) std::ranges::move(read_timings(path), std::back_inserter(cases));
+  return cases;
 }
 
 TEST(Fit, TheBroadSuiteSpansTheSizesAndFollowsItsSeed) {
@@ -88,47 +106,84 @@ TEST(Fit, TheBroadSuiteSpansTheSizesAndFollowsItsSeed) {
   EXPECT_EQ(summary(broad({cases.back().format}).back()), summary(cases.back()));
 }
 
+TEST(Fit, TheRecordedTimingsGiveTheShippedFile) {
+  const ScratchFolder folder;
+  std::string line = "fit -o " + folder / "fitted.cpp" + " --timings";
+  for (const std::string& path : recorded_paths()) line += " " + path;
+  const cli::Outcome outcome = cli::command(line);
+  ASSERT_EQ(outcome.status, cli::Exit::fine) << outcome.err;
+  EXPECT_EQ(outcome.err, "");
+  EXPECT_EQ(read_whole_file(folder / "fitted.cpp").value(),
+            read_whole_file(source_path("src/backends/hopper/fitted.cpp")).value())
+      << "run scripts/refit --recorded";
+}
+
+TEST(Fit, TheShippedModelKeepsTheStatedSpeedsAndChoosesWellOnUnseenWeights) {
+  const std::vector<TimedCase> cases = recorded_cases();
+  const Samples samples(cases);
+  ASSERT_GT(samples.kept.size(), 400U);
+  ASSERT_GT(samples.left_out.size(), 200U);
+  EXPECT_THAT(slowed_samples(samples, shipped_costs()), IsEmpty());
+  EXPECT_LT(geometric_mean(regrets(samples, shipped_costs())), 1.05);
+  std::set<std::tuple<Format, int64_t, int64_t>> seen;
+  for (const TimedCase& timed : cases) {
+    if (timed.use != Use::test) seen.emplace(timed.format, timed.sizes.n, timed.sizes.k);
+  }
+  for (const TimedCase& timed : cases)
+    ASSERT_EQ(seen.contains({timed.format, timed.sizes.n, timed.sizes.k}), timed.use != Use::test)
+        << Sample(timed).name;
+}
+
 TEST(Fit, JudgesTheChoiceThatTheLibraryMakes) {
-  const Samples samples = samples_of(planted_sweep({}).results, kCard);
-  ASSERT_EQ(samples.fitted.size() + samples.left_out.size(), broad({}).size());
-  EXPECT_GE(samples.left_out.size(), 60U);
-  for (const Sample& sample : samples.fitted) {
-    const Case spec = dense_case(sample.format, sample.sizes.m, sample.sizes.n, sample.sizes.k);
-    const TimedConfig& picked = default_config(sample, shipped_heuristics().costs);
-    with_problem(spec, [&](const Problem& problem) {
-      EXPECT_EQ(hopper::offer(problem, kCard, Breadth::default_only).candidates.at(0)->config(), name_of(picked.config))
-          << summary(spec);
-      EXPECT_EQ(regret(sample, shipped_heuristics()),
-                (hopper::beats_cublaslt(problem, kCard) ? picked.us : sample.cublaslt_us) / sample.best_us);
-      std::set<std::string> swept;
+  for (const TimedCase& timed : planted_cases({})) {
+    const Sample sample(timed);
+    SCOPED_TRACE(sample.name);
+    std::map<std::string, std::string> names;
+    for (const hopper::DenseConfig& config : hopper::dense_shortlist(timed.sizes))
+      ASSERT_TRUE(names.emplace(label_of(config), name_of(config)).second);
+    with_problem(dense_case(timed.format, timed.sizes.m, timed.sizes.n, timed.sizes.k), [&](const Problem& problem) {
+      const std::string& label = sample.choice(shipped_costs()).label;
+      std::vector<std::string> swept;
       for (const auto& candidate : hopper::offer(problem, kCard, Breadth::all).candidates)
-        swept.insert(candidate->config());
-      for (const TimedConfig& timed : sample.shortlist) {
-        EXPECT_THAT(swept, testing::Contains(name_of(timed.config)));
-      }
+        swept.push_back(candidate->config());
+      EXPECT_EQ(hopper::beats_cublaslt(problem, kCard) ? swept.front() : "",
+                label == kRivalLabel ? "" : names.at(label));
+      for (const auto& [listed, config] : names) EXPECT_THAT(swept, testing::Contains(config));
     });
   }
 }
 
 TEST(Fit, LearnsAPlantedCardOnWeightsItHasNotSeen) {
-  const Samples samples = samples_of(planted_sweep({Format::bf16, Format::int4}).results, kCard);
-  for (const Sample& unseen : samples.left_out) {
-    for (const Sample& seen : samples.fitted)
-      ASSERT_FALSE(seen.sizes.n == unseen.sizes.n && seen.sizes.k == unseen.sizes.k);
-  }
-  const hopper::Heuristics fitted = fit_heuristics(samples.fitted, shipped_heuristics());
-  EXPECT_GT(mean_regret(samples.left_out, shipped_heuristics()), 1.03);
-  EXPECT_GT(mean_regret(samples.left_out, {shipped_heuristics().costs, fitted.crossovers}), 1.02);
-  EXPECT_LT(mean_regret(samples.left_out, fitted), 1.01);
-  EXPECT_EQ(fitted.crossovers[0].narrow_rows, 16);
-  EXPECT_EQ(fitted.crossovers[3].narrow_rows, shipped_heuristics().crossovers[3].narrow_rows);
-  EXPECT_EQ(fitted.costs.tiled_flipped, shipped_heuristics().costs.tiled_flipped);
+  Samples samples(planted_cases({Format::bf16, Format::fp16}));
+  const CostModel fitted = fit_costs(samples);
+  EXPECT_GT(geometric_mean(regrets(samples, shipped_costs())), 1.03);
+  EXPECT_LT(geometric_mean(regrets(samples, fitted)), 1.01);
+  std::vector<double> start;
+  for (const Unknown& unknown : unknown_constants()) start.push_back(unknown.start);
+  EXPECT_EQ(fitted.tiled_flipped, model_of(start).tiled_flipped);
 }
 
-TEST(Fit, WritesTheShippedHeuristicsAsTheyStand) {
-  const std::string shipped = read_whole_file(source_path("src/backends/hopper/fitted.cpp")).value_or("");
-  const std::string written = source_of(shipped_heuristics(), "card");
-  EXPECT_EQ(written.substr(written.find('\n')), shipped.substr(shipped.find('\n')));
+TEST(Fit, KeepsADefaultThatTheOtherTimingsWouldChange) {
+  std::vector<TimedCase> cases = planted_cases({Format::fp8_block});
+  const CostModel unconstrained = fit_costs(Samples(cases));
+  TimedCase kept = cases.front();
+  const Sample sample(kept);
+  std::vector<Option> ranked = sample.options;
+  std::ranges::sort(ranked, {}, [&](const Option& option) { return option.expected_ns(unconstrained); });
+  kept.use = Use::keep;
+  kept.timings = {{ranked.at(1).label, 10}, {ranked.at(0).label, 10.1}};
+  cases.push_back(kept);
+  const Samples samples(cases);
+  EXPECT_EQ(slowed_samples(samples, unconstrained).size(), 1U);
+  EXPECT_EQ(sample.choice(fit_costs(samples)).label, ranked.at(1).label);
+}
+
+TEST(Fit, TheSearchStopsAtBounds) {
+  const std::vector<Unknown> unknowns = {{1, 2, 3}, {1, 2, 100}};
+  const auto residuals = [](std::span<const double> v) { return std::vector{10 * (v[0] - 5), v[0] * v[1] - 60}; };
+  std::vector<double> values = {2, 2};
+  descend(unknowns, residuals, 30, values);
+  EXPECT_THAT(values, testing::ElementsAre(3, 20));
 }
 
 TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
@@ -142,7 +197,7 @@ TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
   const std::string good = saved("good.json", sweep);
   const cli::Outcome outcome = cli::command("fit " + good + " -o " + folder / "fitted.cpp");
   EXPECT_EQ(outcome.status, cli::Exit::fine) << outcome.err;
-  EXPECT_THAT(outcome.out, testing::ContainsRegex("fp8-block +15 +1\\.[0-9]+ / 1\\.[0-9]+ +1\\.0"));
+  EXPECT_THAT(outcome.out, ContainsRegex("fp8-block +31 +1\\.[0-9]+ / 1\\.[0-9]+ +1\\.0"));
   EXPECT_THAT(outcome.err, HasSubstr("1 cases lack"));
   EXPECT_THAT(read_whole_file(folder / "fitted.cpp").value_or(""), HasSubstr(kCard.name));
 
@@ -153,17 +208,68 @@ TEST(Fit, TheCommandReportsRegretAndRefusesWhatItCannotFit) {
   };
   expect_refused([](report::Report& r) { r.device = {{"name", "CPU"}}; }, "H100 or H200");
   expect_refused([](report::Report& r) { r.device.erase("sms"); }, "device.sms");
-  expect_refused([](report::Report& r) { r.results.resize(3); }, "--all-candidates");
+  expect_refused([](report::Report& r) { r.device["name"] = "H100\\"; }, "not the name of a card");
+  expect_refused([](report::Report& r) { r.results.resize(2); }, "--all-candidates");
   expect_refused(
       [](report::Report& r) {
         r.results[0].status = report::Status::wrong;
         r.results[0].time_us.reset();
       },
       "wrong result");
-  sweep.device["name"] = "NVIDIA H200";
-  EXPECT_THAT(cli::command("fit " + good + " " + saved("other.json", sweep)).out,
-              testing::AllOf(HasSubstr(kCard.name + " and NVIDIA H200"), testing::ContainsRegex("fp8-block +30 ")));
+  cli::expect_refusal("fit", cli::Exit::bad_usage, "nothing to fit");
   cli::expect_refusal("fit " + good + " -o " + good, cli::Exit::bad_usage, "is also an input");
+
+  sweep.device["name"] = "NVIDIA H200";
+  ASSERT_EQ(cli::command("fit " + saved("other.json", sweep) + " --save " + folder / "other.txt").out, "");
+  EXPECT_THAT(cli::command("fit " + good + " --timings " + folder / "other.txt").out,
+              testing::AllOf(HasSubstr(kCard.name + " and NVIDIA H200"), ContainsRegex("fp8-block +62 ")));
+}
+
+TEST(Fit, WritesNothingIfItCannotKeepEverySpeed) {
+  const ScratchFolder folder;
+  write_file_atomically(folder / "t.txt", kHeader +
+                                              "fit bf16 direct 1 2000 512 640 256t=9 128t=8 lt=7\n"
+                                              "keep bf16 direct 1 2000 512 640 256t=9\n"
+                                              "keep bf16 direct 1 2000 512 640 lt=9\n");
+  const cli::Outcome outcome = cli::command("fit -o " + folder / "fitted.cpp" + " --timings " + folder / "t.txt");
+  EXPECT_EQ(outcome.status, cli::Exit::wrong_result);
+  EXPECT_THAT(outcome.err, HasSubstr("bf16 2000x512x640 would run"));
+  EXPECT_FALSE(std::filesystem::exists(folder / "fitted.cpp"));
+}
+
+TEST(Timings, ResultsOfTheStatedSuitesAreKeptWithTheirDefaultFirst) {
+  report::Report results = planted_sweep({Format::bf16});
+  results.results.resize(4);
+  for (report::ResultRow& row : results.results) row.suite = "decode";
+  results.results[0].config = "none of the shortlist";
+  results.results[0].time_us = 0.5;
+  results.results[2].time_us = 12.3456;
+  results.results[2].chosen = true;
+  EXPECT_THAT(to_text(timed_cases_of(results, "")),
+              ContainsRegex("\nfit bf16 direct 1 .*\nkeep bf16 direct 1 [0-9 ]+ [0-9a-z]+=12.35 other=0.5 "));
+}
+
+TEST(Timings, ReadAsPeopleSaveThemAndNameTheLineThatIsWrong) {
+  const ScratchFolder folder;
+  const std::string path = folder / "t.txt";
+  write_file_atomically(path,
+                        "\xEF\xBB\xBF# mine\r\nmatmill-timings 1\r\n\r\nCard 132 3352 H100\r\n"
+                        "KEEP\tBF16 Gated 2 300 512 640  256T=9.5 # why\r\n");
+  EXPECT_EQ(to_text(read_timings(path)), kHeader + "keep bf16 gated 2 300 512 640 256t=9.5\n");
+  const auto expect_refused = [&](const std::string& contents, const std::string& words) {
+    write_file_atomically(path, contents);
+    cli::expect_refusal("fit --timings " + path, cli::Exit::bad_usage, words);
+  };
+  expect_refused("{}", "t.txt:1: timings start with");
+  expect_refused("matmill-timings 2", "version 2");
+  expect_refused(kHeader, "holds no timings");
+  expect_refused("matmill-timings 1\nfit bf16 direct 1 8 8 8 lt=1", "t.txt:2: a line `card");
+  expect_refused(kHeader + "fit bf16 direct 1 8 8 8 lt=0", "t.txt:3: a time");
+  expect_refused(kHeader + "fit bf16 direct 1 8 8 8 lt", "not LABEL=TIME");
+  expect_refused(kHeader + "fit bf16 direct 1 8 8 8 lt=1 LT=2", "two times");
+  expect_refused(kHeader + "fit fp32 direct 1 8 8 8 lt=1", "no Hopper kernel");
+  expect_refused(kHeader + "keep bf16 direct 1 8 8 8 lt=1", "measure it again");
+  expect_refused(kHeader + std::string(5 << 20, '#'), "4 MiB");
 }
 
 }  // namespace

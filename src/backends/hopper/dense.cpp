@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/hopper/cost.hpp"
 #include "backends/hopper/grouped.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "backends/hopper/stream.hpp"
@@ -88,8 +87,7 @@ Offer offer_dense(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
 
   const auto streaming_is_faster = [&] {
     if (!considers_tiles(sizes) || tiled.candidates.empty()) return true;
-    const CostModel& model = shipped_heuristics().costs;
-    return !tilings.empty() && expected_ns(streams.front(), sizes, model) <= expected_ns(tilings.front(), sizes, model);
+    return !tilings.empty() && expected_ns(streams.front(), sizes) <= expected_ns(tilings.front(), sizes);
   };
   const bool stream_first = !streams.empty() && streaming_is_faster();
   Offer first = stream_first ? streamed : tiled;
@@ -108,8 +106,8 @@ Offer offer_quantizing_dense(const Problem& problem, const GpuInfo& gpu, Breadth
   return offered;
 }
 
-double expected_ns(const DenseConfig& config, const Sizes& sizes, const CostModel& model) {
-  return std::visit([&](const auto& known) { return expected_ns(known, sizes, model); }, config);
+Estimate estimate(const DenseConfig& config, const Sizes& sizes) {
+  return std::visit([&](const auto& known) { return estimate(known, sizes); }, config);
 }
 
 std::vector<DenseConfig> dense_shortlist(const Sizes& sizes) {
@@ -121,7 +119,7 @@ std::vector<DenseConfig> dense_shortlist(const Sizes& sizes) {
 
 double least_expected_ns(const Sizes& sizes, const CostModel& model) {
   double least = std::numeric_limits<double>::infinity();
-  for (const DenseConfig& config : dense_shortlist(sizes)) least = std::min(least, expected_ns(config, sizes, model));
+  for (const DenseConfig& config : dense_shortlist(sizes)) least = std::min(least, estimate(config, sizes)(model));
   return least;
 }
 
@@ -129,7 +127,7 @@ bool beats_cublaslt(const Problem& problem, const GpuInfo& gpu) {
   // cuBLASLt would need another pass over memory to finish the output.
   if (problem.epilogue.activation != Activation::none || problem.out.encoding != Encoding::plain) return true;
   const Sizes sizes = sizes_of(problem, gpu);
-  return !sizes.operands.transposed() && shipped_heuristics().favour_ours(format_of(problem), sizes);
+  return !sizes.operands.transposed() && favour_ours(format_of(problem), sizes, shipped_costs());
 }
 
 }  // namespace matmill::hopper

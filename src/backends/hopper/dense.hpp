@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "backends/candidate.hpp"
-#include "backends/hopper/heuristics.hpp"
+#include "backends/hopper/cost.hpp"
 #include "backends/hopper/stream_config.hpp"
 #include "backends/hopper/tiled_config.hpp"
 
@@ -22,7 +22,7 @@ inline std::string name_of(const DenseConfig& config) {
   return std::visit([](const auto& known) { return known.name(); }, config);
 }
 
-double expected_ns(const DenseConfig& config, const Sizes& sizes, const CostModel& model);
+Estimate estimate(const DenseConfig& config, const Sizes& sizes);
 
 /// For a product with no transposed operand, epilogue or option, the default is the first of these with the least
 /// expected time.

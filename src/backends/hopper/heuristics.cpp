@@ -2,6 +2,7 @@
 
 #include "backends/hopper/cost.hpp"
 #include "backends/hopper/dense.hpp"
+#include "core/text.hpp"
 
 namespace matmill::hopper {
 namespace {
@@ -22,36 +23,20 @@ bool part_fills_card(const Sizes& sizes) {
   return sizes.m % kTile == 0 && 2 * tiles > sizes.sm_count && 4 * tiles <= 3 * int64_t{sizes.sm_count};
 }
 
-/// The choice where the models are known to miss it.
-std::optional<bool> favoured_by_rule(Format format, const Sizes& sizes) {
-  if (sizes.finish != kernels::Finish::direct) return std::nullopt;
-  if (bits_of(sizes.operands.w) == 16 && splits_long_k(sizes)) return true;
-  if (format == Format::fp8_row && part_fills_card(sizes)) return false;
-  return std::nullopt;
-}
+/// How a format's products are divided between our kernels and cuBLASLt's.
+struct Contest {
+  Rival rival;
+  int64_t narrow_rows;  ///< ours take this many, if the weight has at most 32 columns per SM and needs a split of k
+  int64_t wide_rows;
+};
 
-}  // namespace
-
-bool Crossover::has_few_rows(const Sizes& sizes) const {
-  return sizes.m <= (sizes.n * sizes.batches <= 32 * sizes.sm_count ? narrow_rows : wide_rows);
-}
-
-bool Heuristics::favour_ours(Format format, const Sizes& sizes) const {
-  if (const std::optional<bool> ruled = favoured_by_rule(format, sizes)) return *ruled;
-  const std::optional<std::size_t> index = crossover_index(format);
-  if (!index || crossovers.at(*index).has_few_rows(sizes)) return true;
-  // The general epilogue is not modelled. It costs less than decoding the weights.
-  if (sizes.finish != kernels::Finish::direct) return sizes.operands.weight_only();
-  return least_expected_ns(sizes, costs) < expected_ns(crossovers.at(*index).rival, sizes);
-}
-
-std::optional<std::size_t> crossover_index(Format format) {
+Contest contest_of(Format format) {
   switch (format) {
     case Format::bf16:
-    case Format::fp16: return 0;
-    case Format::fp8_tensor: return 1;
-    case Format::fp8_row: return 2;
-    case Format::fp8_block: return 3;
+    case Format::fp16: return {Rival::sixteen_bit, 64, 64};
+    case Format::fp8_tensor: return {Rival::fp8_tensor, 128, 64};
+    case Format::fp8_row: return {Rival::fp8_row, 1024, 1024};
+    case Format::fp8_block: return {Rival::fp8_block, 1024, 1024};
     case Format::nvfp4:
     case Format::mxfp4:
     case Format::int4:
@@ -59,13 +44,37 @@ std::optional<std::size_t> crossover_index(Format format) {
     case Format::nvfp4_a16:
     case Format::mxfp4_a16:
     case Format::mxfp8:
-    case Format::mxfp8_a16: return 4;
+    case Format::mxfp8_a16: return {Rival::sixteen_bit, 1024, 1024};
+    // These have no timings. cuBLASLt would decode both operands and then multiply at half of FP8's rate.
     case Format::int4_a8:
-    case Format::mxfp4_a8:
+    case Format::mxfp4_a8: return {Rival::sixteen_bit, INT64_MAX, INT64_MAX};
     case Format::fp32:
     case Format::tf32: break;
   }
+  fail(ErrorCode::internal, "the Hopper kernels do not take {}", name(format));
+}
+
+}  // namespace
+
+Rival rival_of(Format format) { return contest_of(format).rival; }
+
+std::optional<bool> favoured_by_rule(Format format, const Sizes& sizes) {
+  const bool is_direct = sizes.finish == kernels::Finish::direct;
+  if (is_direct && bits_of(sizes.operands.w) == 16 && splits_long_k(sizes)) return true;
+  if (is_direct && format == Format::fp8_row && part_fills_card(sizes)) return false;
+  // cuBLASLt would first copy x, to pad its rows.
+  if (is_direct && format == Format::fp8_block && sizes.m % 4 != 0) return true;
+  const Contest contest = contest_of(format);
+  if (sizes.m <= (sizes.n * sizes.batches <= 32 * sizes.sm_count ? contest.narrow_rows : contest.wide_rows))
+    return true;
+  // The general epilogue is not modelled. It costs less than decoding the weights.
+  if (!is_direct) return sizes.finish == kernels::Finish::gated || sizes.operands.weight_only();
   return std::nullopt;
+}
+
+bool favour_ours(Format format, const Sizes& sizes, const CostModel& model) {
+  if (const std::optional<bool> ruled = favoured_by_rule(format, sizes)) return *ruled;
+  return least_expected_ns(sizes, model) < estimate(rival_of(format), sizes)(model);
 }
 
 }  // namespace matmill::hopper

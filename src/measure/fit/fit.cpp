@@ -2,254 +2,171 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <numeric>
 
-#include "backends/hopper/cost.hpp"
-#include "core/text.hpp"
+#include "measure/fit/constants.hpp"
 
 namespace matmill::measure {
 namespace {
 
 using hopper::CostModel;
-using hopper::Crossover;
-using hopper::Heuristics;
-using hopper::RivalModel;
+using Vector = std::vector<double>;
 
-template <class Model>
-struct Constant {
-  const char* name;
-  double Model::*member;
-};
+/// Of an error that all options of a case share, this part is forgiven, since it changes no choice.
+constexpr double kForgivenShare = 0.6;
+constexpr double kRivalRelevance = 0.3;  ///< its times are erratic
+constexpr double kRegretWeight = 3;
+constexpr double kStartWeight = 0.1;  ///< holds the constants about which the timings say nothing
+constexpr double kKeptWeight = 20;
+/// A kept case asks for its choice to win by this share, or by this time if that is less.
+constexpr double kLeastLead = 0.002;
+constexpr double kLeastLeadNs = 40;
 
-#define MATMILL_CONSTANT(Model, member) \
-  Constant<Model> { #member, &Model::member }
-constexpr std::array kCostConstants = {MATMILL_CONSTANT(CostModel, memory_share),
-                                       MATMILL_CONSTANT(CostModel, reread),
-                                       MATMILL_CONSTANT(CostModel, prefetched),
-                                       MATMILL_CONSTANT(CostModel, l2_rate),
-                                       MATMILL_CONSTANT(CostModel, sm_rate),
-                                       MATMILL_CONSTANT(CostModel, latency),
-                                       MATMILL_CONSTANT(CostModel, issue_stage),
-                                       MATMILL_CONSTANT(CostModel, issue_copy),
-                                       MATMILL_CONSTANT(CostModel, tensor_per_token),
-                                       MATMILL_CONSTANT(CostModel, flipped_per_token),
-                                       MATMILL_CONSTANT(CostModel, promote_per_token),
-                                       MATMILL_CONSTANT(CostModel, block_scale_per_token),
-                                       MATMILL_CONSTANT(CostModel, decode_int4),
-                                       MATMILL_CONSTANT(CostModel, decode_unscaled),
-                                       MATMILL_CONSTANT(CostModel, decode_fp4),
-                                       MATMILL_CONSTANT(CostModel, decode_fp8),
-                                       MATMILL_CONSTANT(CostModel, three_warpgroups),
-                                       MATMILL_CONSTANT(CostModel, slab_latency),
-                                       MATMILL_CONSTANT(CostModel, stage_latency),
-                                       MATMILL_CONSTANT(CostModel, lone_stage_latency),
-                                       MATMILL_CONSTANT(CostModel, launch),
-                                       MATMILL_CONSTANT(CostModel, alone),
-                                       MATMILL_CONSTANT(CostModel, crowded),
-                                       MATMILL_CONSTANT(CostModel, spread),
-                                       MATMILL_CONSTANT(CostModel, last_wave),
-                                       MATMILL_CONSTANT(CostModel, crowded_split),
-                                       MATMILL_CONSTANT(CostModel, wave),
-                                       MATMILL_CONSTANT(CostModel, exchange),
-                                       MATMILL_CONSTANT(CostModel, per_part),
-                                       MATMILL_CONSTANT(CostModel, inbox_rate),
-                                       MATMILL_CONSTANT(CostModel, store_rate),
-                                       MATMILL_CONSTANT(CostModel, tiled_launch),
-                                       MATMILL_CONSTANT(CostModel, tiled_pair),
-                                       MATMILL_CONSTANT(CostModel, tiled_block),
-                                       MATMILL_CONSTANT(CostModel, tiled_tensor),
-                                       MATMILL_CONSTANT(CostModel, tiled_flipped),
-                                       MATMILL_CONSTANT(CostModel, tiled_decode),
-                                       MATMILL_CONSTANT(CostModel, tiled_box),
-                                       MATMILL_CONSTANT(CostModel, power),
-                                       MATMILL_CONSTANT(CostModel, sharpness)};
-constexpr std::array kRivalConstants = {
-    MATMILL_CONSTANT(RivalModel, launch),          MATMILL_CONSTANT(RivalModel, memory_share),
-    MATMILL_CONSTANT(RivalModel, products_per_sm), MATMILL_CONSTANT(RivalModel, block),
-    MATMILL_CONSTANT(RivalModel, split),           MATMILL_CONSTANT(RivalModel, ragged),
-    MATMILL_CONSTANT(RivalModel, decode_share)};
-#undef MATMILL_CONSTANT
-static_assert(sizeof(CostModel) == kCostConstants.size() * sizeof(double), "list every constant of the cost model");
-static_assert(sizeof(RivalModel) == kRivalConstants.size() * sizeof(double), "list every constant of cuBLASLt's model");
+/// Close to log(a / b), whose last bit would depend on the C library.
+double log_ratio(double a, double b) { return (a - b) / std::sqrt(a * b); }
 
-/// A configuration that is expected to be 2.5% slower is picked e times less often by the smoothed choice.
-constexpr double kChoiceExponent = 40;
-/// Predicting times keeps the constants meaningful beyond the sizes that were swept; picking well matters more.
-constexpr double kTimeErrorWeight = 0.3;
-constexpr double kLargeMissWeight = 8;
-constexpr double kPriorWeight = 1e-4;
-/// Users forgive a missed gain sooner than a default that is slower than cuBLASLt.
-constexpr double kLossWeight = 8;
+double squared(double value) { return value * value; }
 
-double expected_us(const TimedConfig& timed, const Sample& sample, const CostModel& costs) {
-  return expected_ns(timed.config, sample.sizes, costs) / 1e3;
-}
-
-double squared_log(double ratio) { return std::log(ratio) * std::log(ratio); }
-
-/// What a choice costs that takes `ratio` times as long as the best. One large miss counts for more than many small
-/// ones.
-double penalty(double ratio) { return std::log(ratio) + kLargeMissWeight * squared_log(ratio); }
-
-/// The penalty of the choice, smoothed so that it has a slope, plus the error of the times near the best.
-double cost_loss(const Sample& sample, const CostModel& costs) {
-  const double best_us = std::ranges::min_element(sample.shortlist, {}, &TimedConfig::us)->us;
-  std::vector<double> expected;
-  for (const TimedConfig& timed : sample.shortlist) expected.push_back(expected_us(timed, sample, costs));
-  const double least = std::ranges::min(expected);
-  double shares = 0;
-  double regrets = 0;
-  double relevances = 0;
-  double errors = 0;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const double slowdown = sample.shortlist[i].us / best_us;
-    const double share = std::pow(least / expected[i], kChoiceExponent);
-    const double relevance = 1 / (slowdown * slowdown);
-    shares += share;
-    regrets += share * penalty(slowdown);
-    relevances += relevance;
-    errors += relevance * squared_log(expected[i] / sample.shortlist[i].us);
-  }
-  return regrets / shares + kTimeErrorWeight * errors / relevances;
-}
-
-double to_three_digits(double value) { return std::stod(text("{:.3g}", value)); }
-
-/// A pattern search: scales each constant in turn for as long as that helps, then does so in finer steps.
-template <class Model, class Constants, class Loss>
-Model minimize(const Model& start, const Constants& constants, const Loss& data_loss) {
-  constexpr int kMostRoundsPerStep = 12;
-  const auto loss_of = [&](const Model& model) {
-    double loss = data_loss(model);
-    for (const auto [name, member] : constants) loss += kPriorWeight * squared_log(model.*member / start.*member);
-    return loss;
-  };
-  Model best = start;
-  double least = loss_of(best);
-  const auto improves = [&](double Model::*member, double factor) {
-    Model model = best;
-    model.*member = to_three_digits(model.*member * factor);
-    const double loss = loss_of(model);
-    if (!(loss < least - 1e-6)) return false;
-    best = model;
-    least = loss;
-    return true;
-  };
-  for (const double step : {2.0, 1.3, 1.1, 1.03, 1.5, 1.1, 1.03, 1.01}) {
-    bool moved = true;
-    for (int round = 0; moved && round < kMostRoundsPerStep; ++round) {
-      moved = false;
-      for (const auto [name, member] : constants) moved |= improves(member, step) || improves(member, 1 / step);
+/// How well a model predicts the times of a sample and picks among them.
+class Errors {
+ public:
+  explicit Errors(const Sample& sample) : options_(sample.options) {
+    const double best_us = *std::ranges::min_element(options_, {}, &Option::us)->us;
+    double sum = 0;
+    for (const Option& option : options_) {
+      const double speed = best_us / *option.us;
+      const double relevance = option.label == kRivalLabel ? kRivalRelevance : squared(speed);
+      sum += shares_.emplace_back(relevance * squared(speed));
+      regrets_.push_back(log_ratio(*option.us, best_us));
     }
+    for (double& share : shares_) weights_.push_back(std::sqrt(share /= sum));
   }
-  return best;
-}
 
-CostModel fit_costs(std::span<const Sample> samples, const CostModel& start) {
-  return minimize(start, kCostConstants, [&](const CostModel& costs) {
-    double loss = 0;
-    for (const Sample& sample : samples) loss += cost_loss(sample, costs) / static_cast<double>(samples.size());
-    return loss;
-  });
-}
+  /// The error of each time, with the most weight on the fastest options, and then the regret.
+  void append(const CostModel& model, double regret_weight, Vector& residuals) const {
+    residuals.resize(residuals.size() + options_.size());
+    const std::span values = std::span(residuals).last(options_.size());
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = options_[i].expected_ns(model);
+    const double regret = smoothed_regret(values);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = log_ratio(values[i], 1e3 * *options_[i].us);
+    const double shared = std::inner_product(values.begin(), values.end(), shares_.begin(), 0.0);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = weights_[i] * (values[i] - kForgivenShare * shared);
+    residuals.push_back(regret_weight * regret);
+  }
 
-/// A sample in the choice between our default and cuBLASLt's.
-struct Contest {
-  const Sample* sample;
-  double expected_ns;  ///< ours
-  double stake;        ///< what taking ours costs
+ private:
+  /// So that it has a slope, an option that is expected to be 3% slower than another is picked e times less often.
+  [[nodiscard]] double smoothed_regret(std::span<const double> expected_ns) const {
+    const double least_ns = std::ranges::min(expected_ns);
+    double picks = 0;
+    double regrets = 0;
+    for (std::size_t i = 0; i < expected_ns.size(); ++i) {
+      const double often = squared(squared(squared(squared(squared(least_ns / expected_ns[i])))));
+      picks += often;
+      regrets += often * regrets_[i];
+    }
+    return regrets / picks;
+  }
+
+  std::span<const Option> options_;
+  Vector shares_;
+  Vector weights_;
+  Vector regrets_;
 };
 
-/// What the choices cost, smoothed like cost_loss(), plus the error of cuBLASLt's times.
-double crossover_loss(const std::vector<Contest>& contests, const Crossover& crossover) {
-  double loss = 0;
-  for (const auto& [sample, ours_ns, stake] : contests) {
-    const double rival_ns = expected_ns(crossover.rival, sample->sizes);
-    const double share =
-        crossover.has_few_rows(sample->sizes) ? 1 : 1 / (1 + std::pow(ours_ns / rival_ns, kChoiceExponent));
-    loss += share * stake + kTimeErrorWeight * squared_log(rival_ns / 1e3 / sample->cublaslt_us);
-  }
-  return loss / static_cast<double>(std::max<std::size_t>(contests.size(), 1));
-}
+/// That a kept sample does not pick one option, because another that keeps pace is expected to be faster.
+struct Constraint {
+  const Sample* sample;
+  const Option* barred;
+  const Option* allowed = nullptr;  ///< the one that was expected to be fastest when last asked
+  double pressure = 0;              ///< the Lagrange multiplier, as a further lead
 
-/// The limits on rows and cuBLASLt's model are fitted in turn. A tie keeps the present value.
-Crossover fit_crossover(std::span<const Sample> samples, const CostModel& costs, std::size_t index, Crossover best) {
-  std::vector<Contest> contests;
-  for (const Sample& sample : samples) {
-    if (hopper::crossover_index(sample.format) != index) continue;
-    const TimedConfig& ours = default_config(sample, costs);
-    const double slowdown = ours.us / sample.cublaslt_us;
-    contests.push_back({&sample, expected_us(ours, sample, costs) * 1e3,
-                        slowdown > 1 ? kLossWeight * penalty(slowdown) : -penalty(1 / slowdown)});
+  /// By how much the allowed option misses its lead; negative if it has more.
+  [[nodiscard]] double shortfall(const CostModel& model) const {
+    const double allowed_ns = allowed->expected_ns(model);
+    return std::min(kLeastLead, kLeastLeadNs / allowed_ns) + log_ratio(allowed_ns, barred->expected_ns(model));
   }
-  for (int round = 0; round < 2; ++round) {
-    best.rival = minimize(best.rival, kRivalConstants, [&](const RivalModel& rival) {
-      return crossover_loss(contests, {best.narrow_rows, best.wide_rows, rival});
+
+  void pick_allowed(const CostModel& model) {
+    allowed = &*std::ranges::min_element(sample->options, {}, [&](const Option& option) {
+      return option.keeps_pace ? option.expected_ns(model) : std::numeric_limits<double>::infinity();
     });
-    for (const auto member : {&Crossover::narrow_rows, &Crossover::wide_rows}) {
-      for (const int64_t rows : {0, 8, 16, 32, 64, 128, 256, 512, 1024}) {
-        Crossover other = best;
-        other.*member = rows;
-        if (crossover_loss(contests, other) < crossover_loss(contests, best)) best = other;
+  }
+};
+
+/// Least squares under those constraints, by an augmented Lagrangian.
+class Search {
+ public:
+  explicit Search(const Samples& samples) : errors_(samples.fitted.begin(), samples.fitted.end()) {
+    for (const Unknown& unknown : unknowns_) values_.push_back(unknown.start);
+    for (const Sample& sample : samples.kept) {
+      for (const Option& option : sample.options) {
+        if (!option.keeps_pace) constraints_.push_back({&sample, &option});
       }
     }
   }
-  return best;
-}
+
+  [[nodiscard]] CostModel model() const { return model_of(values_); }
+
+  void descend(int steps, double regret_weight, double kept_weight) {
+    constexpr double kFarFromPicked = -0.15;
+    const CostModel start = model();
+    std::vector<Constraint> near;
+    for (Constraint& constraint : constraints_) {
+      constraint.pick_allowed(start);
+      if (constraint.shortfall(start) > kFarFromPicked) near.push_back(constraint);
+    }
+    const auto residuals_at = [&](std::span<const double> values) {
+      const CostModel tried = model_of(values);
+      Vector residuals;
+      for (const Errors& errors : errors_) errors.append(tried, regret_weight, residuals);
+      for (const Constraint& constraint : near)
+        residuals.push_back(kept_weight * std::max(constraint.shortfall(tried) + constraint.pressure, 0.0));
+      for (std::size_t i = 0; i < values.size(); ++i)
+        residuals.push_back(kStartWeight * log_ratio(values[i], unknowns_[i].start));
+      return residuals;
+    };
+    measure::descend(unknowns_, residuals_at, steps, values_);
+  }
+
+  /// Leans harder on the constraints that do not hold, and less on the others.
+  void press() {
+    const CostModel found = model();
+    for (Constraint& constraint : constraints_)
+      constraint.pressure = std::max(constraint.pressure + constraint.shortfall(found), 0.0);
+  }
+
+ private:
+  std::vector<Errors> errors_;
+  std::vector<Constraint> constraints_;
+  std::vector<Unknown> unknowns_ = unknown_constants();
+  Vector values_;
+};
 
 }  // namespace
 
-const TimedConfig& default_config(const Sample& sample, const CostModel& costs) {
-  return *std::ranges::min_element(sample.shortlist, {},
-                                   [&](const TimedConfig& timed) { return expected_us(timed, sample, costs); });
-}
-
-double regret(const Sample& sample, const Heuristics& heuristics) {
-  const bool is_ours = heuristics.favour_ours(sample.format, sample.sizes);
-  return (is_ours ? default_config(sample, heuristics.costs).us : sample.cublaslt_us) / sample.best_us;
-}
-
-double least_regret(const Sample& sample) {
-  const double ours = std::ranges::min_element(sample.shortlist, {}, &TimedConfig::us)->us;
-  return std::min(ours, sample.cublaslt_us) / sample.best_us;
-}
-
-Heuristics fit_heuristics(std::span<const Sample> samples, const Heuristics& start) {
-  Heuristics fitted = {fit_costs(samples, start.costs), {}};
-  for (std::size_t index = 0; index < fitted.crossovers.size(); ++index) {
-    fitted.crossovers.at(index) = fit_crossover(samples, fitted.costs, index, start.crossovers.at(index));
+CostModel fit_costs(const Samples& samples) {
+  constexpr int kMostRounds = 40;
+  Search search(samples);
+  // The times come first: far from them, the choices have no slope.
+  search.descend(4, 0, 0);
+  for (const double kept_weight : {1, 2, 4, 8}) search.descend(3, kRegretWeight, kept_weight);
+  for (int round = 0; round < kMostRounds && !slowed_samples(samples, search.model()).empty(); ++round) {
+    search.descend(3, kRegretWeight, kKeptWeight);
+    search.press();
   }
-  return fitted;
+  return search.model();
 }
 
-std::string source_of(const Heuristics& heuristics, const std::string& card) {
-  std::string costs;
-  for (const auto [name, member] : kCostConstants) costs += text("      .{} = {},\n", name, heuristics.costs.*member);
-  std::string crossovers;
-  for (const auto& [narrow, wide, rival] : heuristics.crossovers) {
-    std::string constants;
-    for (const auto [name, member] : kRivalConstants)
-      constants += text("              .{} = {},\n", name, rival.*member);
-    crossovers +=
-        text("      Crossover{{\n          {},\n          {},\n          RivalModel{{\n{}          }},\n      }},\n",
-             narrow, wide, constants);
+std::vector<const Sample*> slowed_samples(const Samples& samples, const CostModel& model) {
+  std::vector<const Sample*> slowed;
+  for (const Sample& sample : samples.kept) {
+    if (!sample.choice(model).keeps_pace) slowed.push_back(&sample);
   }
-  return text(R"(// The heuristics for the {}. `scripts/refit` replaces this file.
-#include "backends/hopper/heuristics.hpp"
-
-namespace matmill::hopper {{
-
-const Heuristics& shipped_heuristics() {{
-  static constexpr CostModel kCosts = {{
-{}  }};
-  static constexpr std::array kCrossovers = {{
-{}  }};
-  static constexpr Heuristics kHeuristics = {{kCosts, kCrossovers}};
-  return kHeuristics;
-}}
-
-}}  // namespace matmill::hopper
-)",
-              card, costs, crossovers);
+  return slowed;
 }
+
+double regret(const Sample& sample, const CostModel& model) { return sample.choice(model).us.value() / sample.best_us; }
 
 }  // namespace matmill::measure

@@ -1,82 +1,79 @@
 #include "measure/fit/samples.hpp"
 
 #include <algorithm>
-#include <array>
 #include <limits>
-#include <map>
 
-#include "measure/verify/product_workload.hpp"
+#include "core/text.hpp"
 
 namespace matmill::measure {
 namespace {
 
-/// A row does not record its layouts. These suites have only the canonical one.
-constexpr auto kPlainSuites = std::to_array<std::string_view>({"broad", "decode", "prefill", "sweep", "fp4", "shape"});
-constexpr std::size_t kWeightsPerLeftOut = 4;
-
-struct Timings {
-  std::map<std::string, double> ours;
-  std::optional<double> cublaslt_us;
-  double best_us = std::numeric_limits<double>::infinity();
-
-  void add(const report::ResultRow& row) {
-    if (row.status != report::Status::ok || !(row.time_us > 0)) return;
-    const double us = row.time_us.value_or(0);
-    best_us = std::min(best_us, us);
-    const bool is_first_algorithm =
-        row.backend == name(Backend::cublaslt) && row.config.find(" #0 ") != std::string::npos;
-    if (row.baseline || is_first_algorithm) cublaslt_us = us;
-    if (row.backend == name(Backend::hopper)) ours[row.config] = us;
+/// Where a rule passes cuBLASLt over, its time still shows the fixed costs that larger products hide. With very few
+/// rows it behaves too differently.
+std::optional<Sample> rival_alone(const TimedCase& timed, Sample sample) {
+  constexpr int64_t kMostFewRows = 64;
+  const auto rival = std::ranges::find(timed.timings, kRivalLabel, &LabelledTime::label);
+  if (rival == timed.timings.end() || timed.sizes.m <= kMostFewRows ||
+      hopper::favoured_by_rule(timed.format, timed.sizes) != true) {
+    return std::nullopt;
   }
-};
-
-std::optional<hopper::Sizes> sizes_if_served(const Case& spec, const GpuInfo& gpu) {
-  Memory memory(Device::cpu(), Memory::Kind::pretend);
-  const ProductWorkload workload(spec, memory);
-  if (!hopper::refusal(workload.problem()).empty()) return std::nullopt;
-  return hopper::sizes_of(workload.problem(), gpu);
-}
-
-std::optional<Sample> sample_of(Format format, const hopper::Sizes& sizes, const Timings& timings) {
-  if (!timings.cublaslt_us) return std::nullopt;
-  Sample sample{format, sizes, {}, *timings.cublaslt_us, timings.best_us};
-  for (const hopper::DenseConfig& config : hopper::dense_shortlist(sizes)) {
-    const auto timed = timings.ours.find(name_of(config));
-    if (timed == timings.ours.end()) return std::nullopt;
-    sample.shortlist.push_back({config, timed->second});
-  }
+  sample.options = {{rival->label, rival->us, estimate(hopper::rival_of(timed.format), timed.sizes)}};
   return sample;
 }
 
 }  // namespace
 
-Samples samples_of(std::span<const report::ResultRow> rows, const GpuInfo& gpu) {
-  using Weight = std::pair<int64_t, int64_t>;
-  std::map<Weight, std::size_t> weight_numbers;
-  std::map<std::tuple<Format, Weight, int64_t>, Timings> cases;
-  for (const report::ResultRow& row : rows) {
-    const auto format = std::ranges::find(all_formats(), row.format, [](Format known) { return name(known); });
-    if (format == all_formats().end() || std::ranges::count(kPlainSuites, row.suite) == 0 || row.mode != "default" ||
-        std::min({row.m, row.n, row.k}) < 1 || std::max({row.m, row.n, row.k}) > 1 << 24) {
-      continue;
-    }
-    weight_numbers.try_emplace({row.n, row.k}, weight_numbers.size());
-    cases[{*format, {row.n, row.k}, row.m}].add(row);
-  }
+Sample::Sample(const TimedCase& timed)
+    : name(text("{} {}x{}x{}", matmill::name(timed.format), timed.sizes.m, timed.sizes.n, timed.sizes.k)),
+      format(timed.format),
+      best_us(std::ranges::min(timed.timings, {}, &LabelledTime::us).us),
+      attainable_us(std::numeric_limits<double>::infinity()) {
+  constexpr double kCardsDiffer = 0.03;  // by this much in how the two back ends compare
+  const LabelledTime& first = timed.timings.front();
+  const auto add = [&](std::string_view label, hopper::Estimate estimate, bool is_eligible) {
+    const auto found = std::ranges::find(timed.timings, label, &LabelledTime::label);
+    const auto us = found == timed.timings.end() ? std::nullopt : std::optional(found->us);
+    attainable_us = std::min(attainable_us, us.value_or(attainable_us));
+    const double lead = (label == kRivalLabel) == (first.label == kRivalLabel) ? 0 : kCardsDiffer;
+    if (is_eligible)
+      options.push_back({std::string(label), us, std::move(estimate), us && *us * (1 + lead) <= first.us});
+  };
+  const hopper::Sizes& sizes = timed.sizes;
+  const std::optional<bool> is_ours = hopper::favoured_by_rule(format, sizes);
+  for (const hopper::DenseConfig& config : hopper::dense_shortlist(sizes))
+    add(label_of(config), estimate(config, sizes), is_ours != false);
+  add(kRivalLabel, estimate(hopper::rival_of(format), sizes), is_ours != true);
+}
 
-  Samples samples;
-  for (const auto& [key, timings] : cases) {
-    const auto& [format, weight, m] = key;
-    const auto sizes = sizes_if_served(dense_case(format, m, weight.first, weight.second), gpu);
-    if (!sizes) continue;
-    const bool is_left_out = weight_numbers.at(weight) % kWeightsPerLeftOut == kWeightsPerLeftOut - 1;
-    if (std::optional<Sample> sample = sample_of(format, *sizes, timings)) {
-      (is_left_out ? samples.left_out : samples.fitted).push_back(std::move(*sample));
-    } else {
-      ++samples.incomplete;
+const Option& Sample::choice(const hopper::CostModel& model) const {
+  return *std::ranges::min_element(options, {}, [&](const Option& option) { return option.expected_ns(model); });
+}
+
+Samples::Samples(const std::vector<TimedCase>& cases) {
+  for (const TimedCase& timed : cases) {
+    Sample sample(timed);
+    const auto is_untimed = [](const Option& option) { return !option.us; };
+    switch (timed.use) {
+      case Use::fit:
+        if (std::optional<Sample> rival = rival_alone(timed, sample)) fitted.push_back(std::move(*rival));
+        std::erase_if(sample.options, is_untimed);
+        if (!sample.options.empty()) fitted.push_back(std::move(sample));
+        break;
+      case Use::test:
+        if (std::ranges::any_of(sample.options, is_untimed)) {
+          ++incomplete;
+        } else {
+          left_out.push_back(std::move(sample));
+        }
+        break;
+      case Use::keep:
+        require(std::ranges::any_of(sample.options, &Option::keeps_pace),
+                "{} is to keep the speed of {}, which can no longer be its default; measure it again", sample.name,
+                timed.timings.front().label);
+        kept.push_back(std::move(sample));
+        break;
     }
   }
-  return samples;
 }
 
 }  // namespace matmill::measure
