@@ -21,8 +21,9 @@ struct RowWriter {
   int first_column;
   int width;
 
-  /// Row i is token `first_token + i * step`. Several at once keep several loads in flight.
-  template <int kRows>
+  /// Row i is token `first_token + i * step`. Several at once keep several loads in flight. Old values that
+  /// are not loaded stay unset unless kClears, and the assembler then keeps registers for them in every outer loop.
+  template <bool kClears = false, int kRows>
   MATMILL_DEVICE void write(float (&rows)[kRows][4], int first_token, int step) const {
     const Epilogue& epilogue = tile.epilogue;
     const int column = first_column + 4 * lane_index();
@@ -34,6 +35,8 @@ struct RowWriter {
     activate_all(rows);
     if (epilogue.accumulate) {
       float old[kRows][4];
+      MATMILL_UNROLL
+      for (int i = 0; i < (kClears ? 4 * kRows : 0); ++i) old[i / 4][i % 4] = 0;
       MATMILL_UNROLL
       for (int row = 0; row < kRows; ++row) load(old[row], offset(row), real(row));
       MATMILL_UNROLL

@@ -146,7 +146,7 @@ class TileOutput {
     for (int first = warp_index(); first < writer.tile.tokens; first += kRows * kShape.warps()) {
       float rows[kRows][4] = {};
       if (4 * lane_index() < writer.width) read_rows<1>(rows, first, column);
-      writer.write(rows, first, kShape.warps());
+      writer.write<true>(rows, first, kShape.warps());
     }
   }
 

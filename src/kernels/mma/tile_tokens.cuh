@@ -43,10 +43,11 @@ class TileTokens {
   template <bool kPadded>
   MATMILL_DEVICE void fetch(const TileParams& p, uint32_t slot, int stage, bool wanted) {
     const int real = p.ranges.rows * (bits_of(kShape.operands.x) / 8) - own_byte(stage);
+    const auto tokens = static_cast<int>(settled(wanted ? own_tokens_ : 0));
     MATMILL_UNROLL
     for (int i = 0; i < kCopies; ++i) {
-      start_copy<kChunkBytes, kPadded>(slot + to_ + i * kAtOnce * kLineBytes, next_ + rows_[i],
-                                       wanted && i * kAtOnce < own_tokens_, real);
+      start_copy<kChunkBytes, kPadded>(slot + to_ + i * kAtOnce * kLineBytes, next_ + rows_[i], i * kAtOnce < tokens,
+                                       real);
     }
     next_ -= kRowChunks * kChunkBytes;
     if constexpr (kShape.in_fp8()) {
