@@ -74,6 +74,7 @@ TEST_F(FakeDriver, EveryCandidateOfRandomCasesLaunchesLegally) {
 TEST_F(FakeDriver, EverySuiteLaunchesLegally) {
   expect_fine(
       "check --device cuda --defaults-only --suite decode,chain,prefill,train,tflops,moe,moe-layer,fp4,quantize");
+  expect_fine("check --device cuda --defaults-only --suite moe-train,moe-passes");
   expect_fine(std::string("bench --device cuda --suite quick") + cli::kBriefly);
 }
 
@@ -169,7 +170,8 @@ TEST_F(FakeDriver, WarmFailsWhereTheCacheCannotKeepItsKernels) {
 
 TEST_F(FakeDriver, WhatWasCompiledAheadIsNotCompiledAgain) {
   const auto compile_and_run = [] {
-    const std::string line = "check --kind kernel-families,moving-workspace,layers --random 60 --replays 1";
+    const std::string line =
+        "check --kind kernel-families,moving-workspace,layers,layer-passes --random 60 --replays 1";
     const ScratchFolder folder;
     expect_fine(line + " --compile-into " + folder.path());
     const std::vector<std::string> ahead = fake::take_compiled_sources();

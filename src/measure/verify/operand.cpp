@@ -64,6 +64,13 @@ QuantizeOptions options_with(const float* amax) {
   return options;
 }
 
+QuantizeOptions training_options() {
+  QuantizeOptions options;
+  options.scale_rule = ScaleRule::ue8m0;
+  options.least_amax = 0x1p-60F;
+  return options;
+}
+
 Tensor target_for(const Tensor& plain, const InputQuantization& how) {
   const bool has_one_scale = how.amax != nullptr && how.encoding == Encoding::fp8_row;
   return lay_out({.encoding = has_one_scale ? Encoding::fp8_tensor : how.encoding}, extents_of(plain));
@@ -231,18 +238,19 @@ Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQ
   return quantized.tensor();
 }
 
-Tensor cast_for_training(Memory& memory, const Tensor& plain) {
-  QuantizeOptions options;
-  options.scale_rule = ScaleRule::ue8m0;
-  options.least_amax = 0x1p-60F;
-  const Operand quantized(memory, target_for(plain, {Encoding::fp8_group}));
-  quantized.quantize_from(plain, options);
-  return quantized.tensor();
-}
-
 std::vector<KernelSpec> kernels_to_quantize(const Tensor& plain, const InputQuantization& how) {
   if (how.encoding == Encoding::plain) return {};
   return quantizing::quantize_kernels(plain, target_for(plain, how), options_with(how.amax));
+}
+
+Tensor cast_for_training(Memory& memory, const Tensor& plain) {
+  const Operand quantized(memory, target_for(plain, {Encoding::fp8_group}));
+  quantized.quantize_from(plain, training_options());
+  return quantized.tensor();
+}
+
+std::vector<KernelSpec> kernels_to_cast(const Tensor& plain) {
+  return quantizing::quantize_kernels(plain, target_for(plain, {Encoding::fp8_group}), training_options());
 }
 
 Weights::Weights(Memory& memory, const Case& spec, Extents extents, int copies)

@@ -70,10 +70,12 @@ class Operand {
 
 /// What a call that quantizes `plain` as `how` says must multiply, made by a call of the quantizer.
 Tensor quantized_like_the_call(Memory& memory, const Tensor& plain, const InputQuantization& how);
-/// The same for training's recipe.
-Tensor cast_for_training(Memory& memory, const Tensor& plain);
-/// What the first loads.
+/// What that loads.
 std::vector<KernelSpec> kernels_to_quantize(const Tensor& plain, const InputQuantization& how);
+
+/// The same two for training's recipe.
+Tensor cast_for_training(Memory& memory, const Tensor& plain);
+std::vector<KernelSpec> kernels_to_cast(const Tensor& plain);
 
 /// The weight of a case as the reference reads it, and the copies that candidates get, packed if the case says so.
 class Weights {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "backends/steps/wrapper.hpp"
 #include "core/text.hpp"
 #include "measure/verify/lineup.hpp"
 #include "measure/verify/reference.hpp"
+#include "quantize/any_device.hpp"
 
 namespace matmill::measure {
 
@@ -176,6 +178,25 @@ PassWorkload::PassWorkload(const Case& spec, Memory& memory, int weight_copies)
 }
 
 Lineup PassWorkload::lineup(Backend backend, Breadth breadth) const { return lineup_of(backend, breadth, passes_); }
+
+std::vector<KernelSpec> PassWorkload::kernels() const {
+  std::vector<KernelSpec> specs = LayerWorkload::kernels();
+  const Storage plain = x_storage(spec_);
+  if (trains_in_fp8(pass())) {
+    Memory pretend(memory_.device(), Memory::Kind::pretend);
+    append(specs, kernels_to_cast(x_.tensor()));
+    for (const int64_t cols : {spec_.k, spec_.n, out_cols(spec_)}) {
+      const Tensor rows = Operand(pretend, lay_out(plain, {1, total_rows(spec_), cols})).tensor();
+      append(specs, kernels_to_cast(rows));
+      append(specs, kernels_to_cast_ranges(transposed(rows), segments_of(spec_)));
+    }
+  } else if (spec_.pass == Pass::backward && pass().w_down.encoding != Encoding::plain) {
+    for (const Tensor& w : {gate_up_.canonical(), down_.canonical()}) {
+      append(specs, quantizing::dequantize_kernels(w, lay_out(plain, extents_of(w)), quantizing::Scales::all));
+    }
+  }
+  return specs;
+}
 
 void PassWorkload::prepare() {
   for (Result& result : results_) {

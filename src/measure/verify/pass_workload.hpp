@@ -10,6 +10,7 @@ class PassWorkload final : public LayerWorkload {
   PassWorkload(const Case& spec, Memory& memory, int weight_copies = 1);
 
   [[nodiscard]] Lineup lineup(Backend backend, Breadth breadth) const override;
+  [[nodiscard]] std::vector<KernelSpec> kernels() const override;
   void prepare() override;
   Verdict verify() override;
 

@@ -93,6 +93,10 @@ std::vector<KernelSpec> ProductWorkload::kernels() const {
   std::vector<KernelSpec> specs = x_.kernels();
   std::ranges::move(w_.kernels(), std::back_inserter(specs));
   std::ranges::move(kernels_to_quantize(x_.tensor(), problem().quantize_x), std::back_inserter(specs));
+  if (!divides_k(spec_) || !quantizes_x(problem())) return specs;
+  for (const Tensor& operand : {x_.tensor(), w_.canonical()}) {
+    std::ranges::move(kernels_to_cast_ranges(operand, segments_of(spec_)), std::back_inserter(specs));
+  }
   return specs;
 }
 

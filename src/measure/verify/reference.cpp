@@ -99,6 +99,13 @@ void reference_over_ranges(Device device, const Tensor& x, const Tensor& w, cons
   }
 }
 
+std::vector<KernelSpec> kernels_to_cast_ranges(const Tensor& operand, const std::vector<Segment>& ranges) {
+  std::vector<KernelSpec> specs;
+  for (const Segment range : ranges)
+    std::ranges::move(kernels_to_cast(columns_in(operand, range)), std::back_inserter(specs));
+  return specs;
+}
+
 KernelSpec reference_kernel() { return {"kernels/measure/reference.cuh", "ReferenceProduct"}; }
 
 }  // namespace matmill::measure

@@ -21,6 +21,9 @@ void reference_product(Device device, const kernels::ReferenceOperands& operands
 void reference_over_ranges(Device device, const Tensor& x, const Tensor& w, const std::vector<Segment>& ranges,
                            int64_t experts, bool casts, const kernels::Expected& out);
 
+/// What its casts of one operand load.
+std::vector<KernelSpec> kernels_to_cast_ranges(const Tensor& operand, const std::vector<Segment>& ranges);
+
 /// `runs` cut to the height that the GPU's kernel takes.
 std::vector<kernels::RowRun> tiles_of(const std::vector<kernels::RowRun>& runs);
 
