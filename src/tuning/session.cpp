@@ -70,7 +70,8 @@ class Session {
     const std::shared_ptr<Choices> choices = choices_;
     const std::shared_ptr<Recorder> recorder = recorder_;
     lock.unlock();
-    if ((!choices->table && !recorder) || is_empty(problem.out)) return matmill::choose(problem);
+    if ((!choices->table && !recorder) || is_empty(problem.out) || token_count(problem) == 0)
+      return matmill::choose(problem);
     const auto known = choices->cache_for(problem).get(ProblemKey(problem).bytes(), [&] {
       Choice<P> choice = *matmill::choose(problem);
       const auto offer_all = [&](Backend backend) { return offer(backend, problem, Breadth::all); };

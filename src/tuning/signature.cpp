@@ -84,6 +84,12 @@ std::string hash_of_kernels() {
 
 }  // namespace
 
+std::string as_word(std::string_view field) {
+  std::string word(field);
+  std::ranges::replace(word, '_', '-');
+  return word;
+}
+
 Signature Signature::bucket() const {
   const auto rows = static_cast<uint64_t>(m);
   if (m <= 8) return {words, static_cast<int64_t>(std::bit_ceil(rows))};
@@ -134,7 +140,7 @@ Signature signature_of(const MoePassProblem& problem) {
   for (const auto& [member, role, extents] : gradient_parts(problem)) {
     const View& view = problem.gradients.*member;
     if (problem.pass == Pass::backward && view.data != nullptr)
-      signature.words += text(" {}={}", role, name(view.type));
+      signature.words += text(" {}={}", as_word(role), name(view.type));
   }
   return signature;
 }

@@ -19,6 +19,9 @@ struct Signature {
   friend auto operator<=>(const Signature&, const Signature&) = default;
 };
 
+/// The name of a field, in the letters that signatures have.
+std::string as_word(std::string_view field);
+
 /// `problem` is valid.
 Signature signature_of(const Problem& problem);
 Signature signature_of(const MoeProblem& problem);

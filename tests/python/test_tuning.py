@@ -41,6 +41,20 @@ def test_a_block_tunes_what_ran_inside_it(tmp_path, device, monkeypatch):
     assert str(path) not in matmill.explain(x, w).reason
 
 
+def test_the_passes_of_training_are_tuned_too(tmp_path, device):
+    path, ids = tmp_path / "tuning.jsonl", torch.zeros(4, 1, dtype=torch.int32, device=device)
+    shapes = (4, 16), (2, 32, 16), (2, 16, 16), (4, 1)
+    x, up, down, weights = (torch.randn(shape).to(device, torch.bfloat16).requires_grad_() for shape in shapes)
+    with matmill.tuning(path, device=device):
+        matmill.moe(x, up, down, ids, weights).sum().backward()
+        for rows in (x, x[:0]):
+            matmill.grouped_linear(rows.detach(), up, ids[:3, 0]).sum().backward()
+    problems = " ".join(entry["problem"] for entry in lines_of(path))
+    assert problems.count("forward-pass") == 1
+    if device == "cpu":  # on a GPU, what only the generic back end takes is left out
+        assert problems.count("backward-pass") == problems.count("weight-gradient") == 1
+
+
 def test_a_block_that_fails_tunes_nothing_and_gives_recording_back(tmp_path):
     x = torch.randn(2, 8)
     matmill.record_problems(tmp_path / "problems.jsonl")

@@ -84,7 +84,7 @@ Case shaped(const Words& words, Format format, int32_t m, const Popularity& popu
   if (words.has("forward-pass")) spec.pass = Pass::forward;
   if (words.has("backward-pass")) spec.pass = Pass::backward;
   std::ranges::transform(gradient_parts({}), spec.gradients.begin(), [&](const GradientPart& part) {
-    const std::string key(part.name);
+    const std::string key = tuning::as_word(part.name);
     return words.has(key) ? std::optional(words.named<DType>(key)) : std::nullopt;
   });
   return spec;
