@@ -61,6 +61,7 @@ class Product(NamedTuple):
     swiglu_parameters: bool = False
     weights_on_input: bool = False
     parts: tuple[int, ...] = ()
+    empty_experts: int = 0
 
 
 def _share(total: int, ways: int, what: str, flag: str = "--tp") -> int:
@@ -96,6 +97,27 @@ def _multiplied_attributes(kind: type) -> set[str]:
     return names | {"weight"} if products else names
 
 
+def _expert_stacks(module: Any) -> dict[str, torch.Tensor]:
+    """The first and second weights of a mixture of experts, as [experts, n, k]; or nothing.
+
+    Without Transformers' common form, they are two stacks that the module or its children multiply by.
+    """
+    if is_experts(module):
+        stacks = {name: getattr(module, name) for name in weight_names(module)}
+        return {name: w.mT if is_transposed(module) else w for name, w in stacks.items()}
+    holders = [("", module), *((name, child) for name, child in module.named_children() if hasattr(child, "weight"))]
+    stacks = {
+        name or leaf: w
+        for name, holder in holders
+        for leaf, w in holder.named_parameters(recurse=False)
+        if w.dim() == 3 and leaf in _multiplied_attributes(holder.__class__)
+    }
+    if len(stacks) != 2:
+        return {}
+    (_, n, k), (_, hidden, width) = (w.shape for w in stacks.values())
+    return stacks if hidden == k and n in (width, 2 * width) else {}
+
+
 class _Description:
     def __init__(self, model: Any, tp: int, ep: int) -> None:
         self.model, self.config, self.tp, self.ep = model, model.config.get_text_config(), tp, ep
@@ -104,6 +126,7 @@ class _Description:
         self.calls: Counter[Product] = Counter()
         self.not_derived: dict[str, str] = {}
         self.embedding_elements = 0
+        self.within_experts: set[nn.Module] = set()
         settings = getattr(model.config, "quantization_config", None) or {}
         lists = (settings.get(key) or () for key in ("ignore", "modules_to_not_convert", "exclude_modules"))
         self.ignored = [pattern for patterns in lists for pattern in patterns]
@@ -132,8 +155,10 @@ class _Description:
 
     def _products(self, path: str, module: Any) -> Iterator[tuple[str, Product]]:
         head = self.model.get_output_embeddings()
-        if is_experts(module):
-            self._add_experts(path, module)
+        if module in self.within_experts:
+            return
+        if (stacks := _expert_stacks(module)) and (top_k := self._top_k(path)):
+            self._add_experts(path, module, stacks, top_k)
         elif isinstance(module, nn.Embedding):
             if "per_layer" in path:
                 self.not_derived["the memory of per-layer embeddings"] = "they are made to be kept off the GPU"
@@ -189,23 +214,29 @@ class _Description:
             for pattern in self.ignored
         )
 
-    def _add_experts(self, path: str, module: Any) -> None:
+    def _top_k(self, path: str) -> int:
+        holders = [*self.model.get_submodule(path.rpartition(".")[0]).modules(), self.config]
+        return next((k for holder in holders for name in _TOP_K if type(k := getattr(holder, name, None)) is int), 0)
+
+    def _add_experts(self, path: str, module: Any, stacks: dict[str, torch.Tensor], top_k: int) -> None:
+        """Those that convert() does not know count as a server would run them."""
         if self.tp % self.ep and self.ep % self.tp:
             raise BadParallelismError(f"--tp is {self.tp} and --ep is {self.ep}; one must be a multiple of the other")
-        holders = [*self.model.get_submodule(path.rpartition(".")[0]).modules(), self.config]
-        top_k = next((k for holder in holders for name in _TOP_K if type(k := getattr(holder, name, None)) is int), 0)
-        first, second = (getattr(module, name) for name in weight_names(module))
-        (count, n, k), (_, _, width) = ((w.mT if is_transposed(module) else w).shape for w in (first, second))
+        self.within_experts.update(child for name, child in module.named_children() if name in stacks)
+        (routed, n, k), (count, _, width) = (w.shape for w in stacks.values())  # LongCat's last ones only copy x
         ways = max(self.tp // self.ep, 1)
         n, width = (_share(size, ways, "an expert's width") for size in (n, width))
         experts = _share(count, self.ep, "the number of experts", "--ep")
         common = Product(
-            _short(path), n, k, experts=experts, top_k=top_k, quantized=path in self.plan.layers,
-            stored_plain=self._is_ignored(path), bias=getattr(module, "has_bias", False),
+            _short(path), n, k, experts=experts, top_k=top_k, stored_plain=self._is_ignored(path),
+            quantized=path in self.plan.layers or not is_experts(module), bias=getattr(module, "has_bias", False),
+            empty_experts=routed - count,
         )  # fmt: skip
-        self.weights[common._replace(name=_short(f"{path}.{weight_names(module)[0]}"))] += 1
-        self.weights[common._replace(name=_short(f"{path}.down"), n=k, k=width)] += 1
-        activation = find_activation(module) or "none"
+        first, second = (_short(f"{path}.{name}") for name in stacks)
+        self.weights[common._replace(name=first)] += 1
+        self.weights[common._replace(name=second, n=k, k=width)] += 1
+        has_function = is_experts(module) or (hasattr(module, "act_fn") and n == 2 * width)
+        activation = (has_function and find_activation(module)) or "none"
         layer = common._replace(
             down_k=width,
             activation=activation if isinstance(activation, str) else "swiglu",

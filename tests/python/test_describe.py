@@ -63,7 +63,9 @@ def test_published_configs_give_their_products():
         assert found["not_derived"] == []
 
 
-@pytest.mark.parametrize("kind", ["falcon_h1", "gpt2", "granitemoe", "jamba", "lfm2", "mamba", "olmo2", "qwen3_next"])
+@pytest.mark.parametrize(
+    "kind", ["falcon_h1", "gpt2", "granitemoe", "jamba", "jetmoe", "lfm2", "mamba", "olmo2", "qwen3_next"]
+)
 def test_every_matrix_of_a_family_is_counted(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind)
     config.save_pretrained(tmp_path)
@@ -95,6 +97,17 @@ def test_layers_of_their_own_shape_are_counted_and_per_layer_embeddings_named(tm
     found = describe(str(tmp_path), 1, 1)
     assert [(p["count"], p["n"]) for p in found["weights"] if p["name"] == "qkv"] == [(3, 256), (1, 512)]
     assert [part.partition(":")[0] for part in found["not_derived"]] == ["the memory of per-layer embeddings"]
+
+
+def test_experts_without_weights_are_picked_but_not_counted(command, tmp_path):
+    sizes = {"n_routed_experts": 4, "zero_expert_num": 60, "moe_topk": 8, "expert_ffn_hidden_size": 64, "num_layers": 1}
+    sizes |= {"hidden_size": 128, "ffn_hidden_size": 128, "vocab_size": 96, "num_attention_heads": 2}
+    transformers.AutoConfig.for_model("longcat_flash", q_lora_rank=64, **sizes).save_pretrained(tmp_path)
+    found = describe(str(tmp_path), 1, 1)
+    assert [(p["experts"], p["n"], p["k"]) for p in found["weights"] if p["experts"]] == [(4, 128, 128), (4, 128, 64)]
+    (layer,) = (call for call in found["calls"] if call["experts"])
+    assert (layer["activation"], layer["top_k"], layer["empty_experts"], found["not_derived"]) == ("swiglu", 8, 60, [])
+    command("check", tmp_path, "--format", "int4", "--tokens", "16")
 
 
 def test_the_command_asks_python_and_runs_no_code_of_the_models(tmp_path):

@@ -72,7 +72,8 @@ ModelGemm gemm_of(const Json& fields) {
           parts,
           small("down_k"),
           flag("swiglu_parameters"),
-          flag("weights_on_input")};
+          flag("weights_on_input"),
+          static_cast<std::int32_t>(fields["empty_experts"].integer(0, kMostExperts))};
 }
 
 Model model_of(const Json& answer) {
@@ -92,8 +93,8 @@ void require_measurable(const Model& model, const std::string& source, Paralleli
             "the model's {} would be {}x{}; each side must be from 1 to {}", gemm.name, gemm.n, gemm.k, kMostSize);
     const std::int64_t experts = gemm.experts * parallelism.ep;
     require(experts <= kMostExperts, "the model has {} experts; at most {} are supported", experts, kMostExperts);
-    require(gemm.top_k <= experts && (gemm.top_k > 0 || experts == 0), "each token would pick {} of {} experts",
-            gemm.top_k, experts);
+    require(gemm.top_k <= experts + gemm.empty_experts && (gemm.top_k > 0 || experts == 0),
+            "each token would pick {} of {} experts", gemm.top_k, experts);
   }
 }
 

@@ -29,6 +29,7 @@ struct ModelGemm {
   std::int64_t down_k = 0;
   bool swiglu_parameters = false;
   bool weights_on_input = false;
+  std::int32_t empty_experts = 0;  ///< more that a token may pick, which multiply nothing
 };
 
 struct Parallelism {
@@ -44,6 +45,7 @@ struct ModelFormat {
   bool asymmetric = false;
   std::optional<Format> experts{};  ///< where theirs is another
   bool is_own = false;              ///< the checkpoint's
+  bool static_scales = false;       ///< the checkpoint has them for its activations, and a server follows them
 };
 
 struct Model {

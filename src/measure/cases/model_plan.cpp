@@ -69,10 +69,15 @@ LayerRouting busiest_routing(const ModelPlan& plan, const ModelGemm& layer, int6
   const int64_t routed = tokens * std::max<int64_t>(ep / tp, 1);
   require(routed * layer.top_k <= kMostChoices, "{} tokens would each pick {} experts; lower --tokens to {} picks",
           routed, layer.top_k, kMostChoices);
-  LayerRouting routing = random_routing(routed, layer.top_k, static_cast<int32_t>(layer.experts * ep), plan.seed);
+  const auto experts = static_cast<int32_t>(layer.experts * ep);
+  LayerRouting routing = random_routing(routed, layer.top_k, experts + layer.empty_experts, plan.seed);
+  std::ranges::replace_if(
+      routing.ids, [&](int32_t expert) { return expert >= experts; }, -1);
   if (ep == 1) return routing;
   std::vector<int64_t> rows(ep);
-  for (const int32_t expert : routing.ids) ++rows[expert / layer.experts];
+  for (const int32_t expert : routing.ids) {
+    if (expert >= 0) ++rows[expert / layer.experts];
+  }
   routing.expert_map.assign(layer.experts * ep, -1);
   const auto first = routing.expert_map.begin() + (std::ranges::max_element(rows) - rows.begin()) * layer.experts;
   std::iota(first, first + layer.experts, 0);
@@ -109,6 +114,51 @@ std::vector<Case> cases_of(const ModelPlan& plan, const ModelGemm& call, const M
   const Case spec = typed_case(plan.model, call, format, tokens);
   if (call.experts > 0) return expert_cases(spec, call, busiest_routing(plan, call, tokens));
   return call.parts.empty() ? std::vector{spec} : joined_cases(spec, call.parts);
+}
+
+/// What vLLM's plug-in calls for a weight, or for a call with an activation.
+std::vector<Case> served_cases(const ModelPlan& plan, const ModelGemm& gemm, const ModelFormat& format,
+                               int64_t tokens) {
+  constexpr int64_t kVocabularyUnit = 64;
+  Case spec = typed_case(plan.model, gemm, format, tokens);
+  if (spec.format == Format::fp8_tensor) spec.format = Format::fp8_row;
+  if (spec.w_encoding == Encoding::fp8_tensor) spec.w_encoding = Encoding::fp8_row;
+  if (spec.format != Format::fp8_row && spec.format != Format::fp8_block && !is_plain(spec.format) &&
+      !is_weight_only(spec.format)) {
+    return {};
+  }
+  spec.static_scales = spec.format == Format::fp8_row && plan.model.own_format && plan.model.own_format->static_scales;
+  if (gemm.name == "head") spec.n = round_up(spec.n * plan.parallelism.tp, kVocabularyUnit) / plan.parallelism.tp;
+  if (gemm.swiglu_parameters && spec.format == Format::mxfp4_a16) spec.n = round_up(spec.n, 2 * packed::kSlabRows);
+  std::vector<Case> cases =
+      gemm.experts > 0 ? expert_cases(spec, gemm, busiest_routing(plan, gemm, tokens)) : std::vector{spec};
+  if (gemm.bias && gemm.experts == 0) {  // one rank adds it, or the engine does
+    cases.push_back(spec);
+    cases.back().bias_type.reset();
+  }
+  // A checkpoint's tensor scales are spread over the rows. Weights that are quantized as they load have one.
+  for (std::size_t i = 0, count = cases.size(); spec.format == Format::nvfp4_a16 && i < count; ++i) {
+    if (!format.is_own) cases.push_back(cases[i]);
+    cases[i].w.tensor_scale_per_row = true;
+  }
+  return cases;
+}
+
+/// Each distinct case that `cases_for` gives for a gemm, in the plan's formats and at its counts of tokens.
+template <class CasesFor>
+std::vector<Case> all_cases(const ModelPlan& plan, const std::vector<ModelGemm>& gemms, CasesFor cases_for) {
+  std::vector<Case> all;
+  std::set<std::string> seen;
+  for (const ModelFormat& format : plan.formats) {
+    for (const ModelGemm& gemm : gemms) {
+      for (const int64_t m : plan.tokens) {
+        for (Case& spec : cases_for(plan, gemm, format, m)) {
+          if (seen.insert(summary(spec)).second) all.push_back(std::move(spec));
+        }
+      }
+    }
+  }
+  return all;
 }
 
 double weight_bytes(const Model& model, const ModelFormat& format) {
@@ -161,20 +211,7 @@ report::ModelStep step_of(const ModelPlan& plan, const std::vector<report::Resul
 
 }  // namespace
 
-std::vector<Case> ModelPlan::cases() const {
-  std::vector<Case> all;
-  std::set<std::string> seen;
-  for (const ModelFormat& format : formats) {
-    for (const ModelGemm& call : model.calls) {
-      for (const int64_t m : tokens) {
-        for (Case& spec : cases_of(*this, call, format, m)) {
-          if (seen.insert(summary(spec)).second) all.push_back(std::move(spec));
-        }
-      }
-    }
-  }
-  return all;
-}
+std::vector<Case> ModelPlan::cases() const { return all_cases(*this, model.calls, cases_of); }
 
 std::vector<Case> ModelPlan::cases_to_tune() const {
   if (tokens.empty()) return {};
@@ -184,13 +221,13 @@ std::vector<Case> ModelPlan::cases_to_tune() const {
     if (std::ranges::count(tokens, m, bucket_of) == 0) wider.tokens.push_back(m);
   }
   for (const ModelFormat& format : formats) wider.formats.push_back(weight_only(format));
-  for (ModelGemm weight : model.weights) {
-    if (weight.experts > 0) continue;
-    wider.model.calls.push_back(weight);
-    weight.parts.clear();  // a checkpoint's parts may share one scale
-    wider.model.calls.push_back(weight);
-  }
-  return wider.cases();
+  std::vector<ModelGemm> served;
+  std::ranges::copy_if(model.weights, std::back_inserter(served), [](const auto& gemm) { return gemm.experts == 0; });
+  std::ranges::copy_if(model.calls, std::back_inserter(served),
+                       [](const auto& gemm) { return gemm.activation != Activation::none; });
+  std::vector<Case> all = wider.cases();
+  std::ranges::move(all_cases(wider, served, served_cases), std::back_inserter(all));
+  return all;
 }
 
 report::ModelFacts ModelPlan::facts() const {

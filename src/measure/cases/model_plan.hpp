@@ -22,7 +22,7 @@ struct ModelPlan {
   /// What a converted model runs in a step, for each format and count of tokens.
   [[nodiscard]] std::vector<Case> cases() const;
 
-  /// Those with and without quantized activations, and a server's, in every tuning bucket up to the most tokens.
+  /// Those with and without quantized activations, and vLLM's, in every tuning bucket up to the most tokens.
   [[nodiscard]] std::vector<Case> cases_to_tune() const;
 
   [[nodiscard]] report::ModelFacts facts() const;
