@@ -4,7 +4,7 @@ import importlib
 import logging
 from typing import Any
 
-_HOOKS_CHANGED = "matmill supports vLLM 0.32, and this version's hooks differ: %s"
+HOOKS_CHANGED = "matmill supports vLLM 0.26 to 0.36, and this version's hooks differ: %s"
 
 
 def _configs() -> Any:
@@ -12,7 +12,7 @@ def _configs() -> Any:
         return importlib.import_module("matmill.integrations.vllm.config")
     except ImportError as error:
         if (error.name or "").startswith("vllm"):
-            raise ImportError(_HOOKS_CHANGED % error) from error
+            raise ImportError(HOOKS_CHANGED % error) from error
         raise
 
 
@@ -20,7 +20,7 @@ def register() -> None:
     try:
         from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
     except ImportError as error:  # raising would stop engines that never asked for us
-        logging.getLogger("vllm.matmill").warning(_HOOKS_CHANGED, error)
+        logging.getLogger("vllm.matmill").warning(HOOKS_CHANGED, error)
         return
 
     class Matmill(QuantizationConfig):  # type: ignore[misc]

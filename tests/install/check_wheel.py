@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +12,9 @@ import matmill
 assert find_spec("torch") is None
 assert Path(sys.argv[1]).stat().st_size < 25e6
 assert matmill.__version__ == version("matmill")
+
+(plugin,) = distribution("matmill").entry_points.select(group="vllm.general_plugins")
+assert Path(plugin.load().__code__.co_filename).is_relative_to(sys.prefix)
 
 package = Path(matmill.__file__).parent
 assert package.is_relative_to(sys.prefix)

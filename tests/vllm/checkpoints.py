@@ -16,18 +16,20 @@ SIZES = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 64,
+    "head_dim": 128,
     "vocab_size": 512,
     "initializer_range": 0.06,
 }
 # Every expert gets every token, so that rounding cannot change a route.
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4}
+TWO_HEADS = {"num_attention_heads": 2}  # where vLLM ignores head_dim
 FAMILIES = {
-    "llama": {"attention_bias": True},
+    "llama": {"attention_bias": True, "vocab_size": 520},  # which vLLM pads
     "gemma2": {"attn_logit_softcapping": None},
     "mixtral": EXPERTS,
-    "qwen2_moe": EXPERTS | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    "qwen2_moe": EXPERTS | TWO_HEADS | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
     "gpt_oss": EXPERTS,
+    "phi3": TWO_HEADS | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
 }
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -68,11 +70,20 @@ def modelopt(w):
 
 
 KEPT = ["lm_head", *(f"model.layers.{i}.block_sparse_moe.gate" for i in range(2))]
+STATIC = {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": False}
+COMPRESSED_STATIC = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": STATIC, "input_activations": STATIC}},
+    "ignore": KEPT,
+}
 WRITERS = {
     "gptq": (gptq, {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}),
     "deepseek": (fp8_blocks, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}),
     "static": (static_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "static-compressed": (static_fp8, COMPRESSED_STATIC),
+    "static-modelopt": (static_fp8, {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": KEPT}),
     "modelopt": (modelopt, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": KEPT}),
 }
 

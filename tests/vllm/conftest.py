@@ -1,4 +1,4 @@
-"""The real vLLM on the CPU; see scripts/test-vllm. All engines share this process, since importing vLLM is slow."""
+"""The real vLLM, for the CPU or CUDA; see scripts/test-vllm. Engines share this process, since its import is slow."""
 
 import gc
 import sys
@@ -8,7 +8,8 @@ import pytest
 from vllm import LLM, ModelRegistry
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.models import gemma2, gpt_oss, llama, mixtral, qwen2_moe
+from vllm.model_executor.models import gemma2, gpt_oss, llama, mixtral, phi3, qwen2_moe, qwen3_moe
+from vllm.platforms import current_platform
 
 OPTIONS = {
     "quantization": "matmill",
@@ -24,6 +25,11 @@ OPTIONS = {
 }
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and current_platform.is_cpu():
+        pytest.skip("this vLLM is built for the CPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _known_models():
     """Otherwise vLLM inspects each in a subprocess."""
@@ -31,7 +37,9 @@ def _known_models():
         llama.LlamaForCausalLM,
         gemma2.Gemma2ForCausalLM,
         mixtral.MixtralForCausalLM,
+        phi3.Phi3ForCausalLM,
         qwen2_moe.Qwen2MoeForCausalLM,
+        qwen3_moe.Qwen3MoeForCausalLM,
         gpt_oss.GptOssForCausalLM,
     ):
         ModelRegistry.register_model(kind.__name__, kind)
@@ -40,6 +48,8 @@ def _known_models():
 @pytest.fixture
 def without_stock_kernels(monkeypatch):
     """A stock method picks a kernel that we never call, and a CPU has none for most formats."""
+    if not current_platform.is_cpu():
+        return
     get_quantization_config("fp8")  # imports them all
     for name in ("w8a8_fp8", "wna16", "w4a4_nvfp4", "w4a4_mxfp4"):
         __import__(

@@ -1,5 +1,6 @@
 """The engine's log-probabilities against those of Transformers with the decoded weights."""
 
+import dataclasses
 import json
 import os
 import socket
@@ -14,10 +15,13 @@ import tokenizers
 import torch
 import transformers
 from vllm import SamplingParams
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 import matmill
+from _matmill_command import command_path
 from checkpoints import checkpoint
-from matmill.integrations.vllm import experts, settings, tally, weights
+from matmill.integrations.vllm import config, experts, settings, tally, weights
+from matmill.integrations.vllm.fusion import FuseSwiglu
 
 PROMPT = [504, 357, 282, 42, 314, 7, 99, 200]
 # Rounding to bf16 moves a log-probability by up to 0.04, rounding activations to FP8 by up to 0.3, and wrong weights
@@ -46,7 +50,11 @@ def limit_for(layout):
 @pytest.fixture
 def log(monkeypatch):
     lines = []
-    monkeypatch.setattr(tally, "logger", SimpleNamespace(info=lambda pattern, words: lines.append(pattern % words)))
+    monkeypatch.setattr(
+        tally,
+        "logger",
+        SimpleNamespace(info=lambda pattern, words: lines.append(pattern % words), warning_once=lines.append),
+    )
     return lines
 
 
@@ -69,6 +77,8 @@ def log(monkeypatch):
         ("mixtral", "awq", "6 run on matmill in int4"),
         ("mixtral", "deepseek", "6 run on matmill in fp8-block"),
         ("mixtral", "static", "6 run on matmill in fp8-row"),
+        ("mixtral", "static-modelopt", "6 run on matmill in fp8-row"),
+        ("phi3", "static", "8 run on matmill in fp8-row"),
         ("mixtral", "modelopt", "6 run on matmill in nvfp4"),
     ],
 )
@@ -90,12 +100,20 @@ def test_a_calibrated_model_that_was_saved_is_served(format, engine, tmp_path):
     assert distance(engine(tmp_path / "saved"), reference) < IN_16_BITS
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8-row"])
-def test_a_plain_checkpoint_is_quantized_as_it_loads(format, engine, log, tmp_path):
-    folder, _ = checkpoint(tmp_path, "qwen2_moe", "plain")
+@pytest.mark.parametrize(("family", "format", "count"), [("qwen2_moe", "int4", 10), ("llama", "fp8-row", 8)])
+def test_a_plain_checkpoint_is_quantized_as_it_loads(family, format, count, engine, log, tmp_path, monkeypatch):
+    def counting(w, format, quantize=matmill.quantize):
+        held = (p for layer in tally._places if "proj" in getattr(layer, "prefix", "") for p in layer.parameters())
+        plain_matrices.append(sum(p.dim() > 1 and p.dtype == torch.bfloat16 and not p.is_meta for p in held))
+        return quantize(w, format)
+
+    folder, _ = checkpoint(tmp_path, family, "plain")
+    reference, plain_matrices = expected(folder, format), []
+    monkeypatch.setattr(matmill, "quantize", counting)
     llm = engine(folder, additional_config={"matmill": {"format": format}})
-    assert distance(llm, expected(folder, format)) < limit_for(format)
-    assert f"10 run on matmill in {format}" in log[0]
+    assert distance(llm, reference) < limit_for(format)
+    assert f"{count} run on matmill in {format}" in log[0]
+    assert (len(plain_matrices) >= count, max(plain_matrices)) == (True, 1)
     assert llm.llm_engine.vllm_config.additional_config["matmill"]["version"] == matmill.__version__
 
 
@@ -118,13 +136,110 @@ def test_layers_that_we_cannot_serve_stay_with_vllm(engine, log, tmp_path, monke
     assert "2 stay with vLLM (three parts)" in log[0]
 
 
+def experts_layer(activation, **fields):
+    moe = dataclasses.make_dataclass("Config", [(name, object, None) for name in ("moe_parallel_config", *fields)])
+    parallel = SimpleNamespace(use_all2all_kernels=False, enable_eplb=False)
+    swiglu = dict.fromkeys(("swiglu_alpha", "swiglu_limit", "swiglu_beta"))
+    return SimpleNamespace(activation=activation, moe_config=moe(parallel, **fields), **swiglu)
+
+
+def test_unknown_activations_and_fields_keep_experts_with_vllm():
+    def refusal(activation, **fields):
+        method = type("UnquantizedFusedMoEMethod", (), {})()
+        return experts.refusal(method, experts_layer(activation, **fields), SimpleNamespace(has_adapters=False))
+
+    refused = {each.value: why for each in MoEActivation if (why := refusal(each))}
+    assert refused == {name: f"the activation {name}" for name in refused}
+    assert refused.keys() == {"relu2", "situ", "swiglustep"} & {each.value for each in MoEActivation}
+    assert refusal(MoEActivation.SILU, gain=None) is None
+    assert refusal(MoEActivation.SILU, gain=2.0) == "the field gain"
+
+
+def test_changed_hooks_are_named(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "envs", SimpleNamespace())
+    with pytest.raises(RuntimeError, match=r"supports vLLM 0\.26 to .*VLLM_BATCH_INVARIANT"):
+        engine(checkpoint(tmp_path, "llama", "plain")[0])
+
+
+def test_another_gpu_gets_only_the_layers_that_we_quantize(engine, log, tmp_path, monkeypatch):
+    other = SimpleNamespace(is_cpu=lambda: False, is_device_capability=lambda _: False)
+    monkeypatch.setattr(config, "current_platform", other)
+    engine(checkpoint(tmp_path, "llama", "plain")[0], additional_config={"matmill": {"format": "int4"}})
+    assert log[-1] == "Layers: 8 run on matmill in int4; 1 stay with vLLM (this GPU)"
+
+
 @pytest.mark.usefixtures("without_stock_kernels")
-@pytest.mark.parametrize("layout", ["plain", "int4", "modelopt", "fp8-tensor"])
+@pytest.mark.parametrize("layout", ["plain", "int4", "modelopt", "static", "static-compressed"])
 def test_new_weights_are_reloaded_in_place(layout, engine, tmp_path):
     (first, old), (second, new) = (checkpoint(tmp_path, "mixtral", layout, seed) for seed in (0, 1))
     llm = engine(first)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
     assert distance(llm, expected(new)) < limit_for(layout) < 1 < distance(llm, expected(old))
+
+
+def test_new_plain_weights_are_quantized_again(engine, tmp_path):
+    first, second = (checkpoint(tmp_path, "mixtral", "plain", seed)[0] for seed in (0, 1))
+    llm = engine(first, additional_config={"matmill": {"format": "int4"}})
+    (addresses,) = llm.apply_model(lambda model: [p.untyped_storage().data_ptr() for p in model.parameters()])
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+    assert distance(llm, expected(second, "int4")) < IN_16_BITS
+    assert sorted(addresses) == llm.apply_model(lambda model: sorted(p.data_ptr() for p in model.parameters()))[0]
+
+
+@pytest.mark.gpu
+def test_graphs_outlast_sleep_and_a_reload(engine, tmp_path):
+    def decoded():
+        sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+        (output,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+        return [{token: found.logprob for token, found in step.items()} for step in output.outputs[0].logprobs]
+
+    first, second = (checkpoint(tmp_path, "qwen2_moe", "plain", seed)[0] for seed in (0, 1))
+    llm = engine(first, enforce_eager=False, enable_sleep_mode=True, additional_config={"matmill": {"format": "int4"}})
+    before = decoded()
+    llm.sleep(level=1)
+    llm.wake_up()
+    assert decoded() == before
+    for folder in (second, first):
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        assert distance(llm, expected(folder, "int4")) < IN_16_BITS
+    assert decoded() == before
+
+
+def tune(folder, path, *flags):
+    brief = ["--tokens", "8", "--window-ms", "0", "--rest-ms", "0", "--windows", "5", "--quiet"]
+    subprocess.run([command_path(), "tune", "--model", folder, "-o", path, *brief, *flags], check=True)
+
+
+def hits_of(llm, path):
+    """Of each rank, on a prompt and a step. Calls that missed would be among those in the recording."""
+
+    def start(worker):
+        matmill.use_tuning(path)
+        matmill.record_problems(path.with_name("calls.jsonl"))
+
+    def end(worker):
+        calls, hits = matmill.tuning_hits()
+        matmill.use_tuning(None)
+        matmill.record_problems(None)
+        return calls, hits
+
+    llm.collective_rpc(start)
+    llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=2), use_tqdm=False)
+    return llm.collective_rpc(end)
+
+
+@pytest.mark.usefixtures("without_stock_kernels")
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("llama", "awq"), ("qwen2_moe", "fp8-tensor"), ("mixtral", "static"), ("mixtral", "nvfp4"), ("gpt_oss", "blocks")],
+)
+def test_tuning_a_model_serves_every_call(family, layout, engine, tmp_path):
+    folder, _ = checkpoint(tmp_path, family, layout)
+    tune(folder, tmp_path / "tuning.jsonl")
+    ((calls, hits),) = hits_of(engine(folder), tmp_path / "tuning.jsonl")
+    assert calls == hits > 0, (tmp_path / "calls.jsonl").read_text()
 
 
 def test_batch_invariant_mode_is_ours_too(engine, tmp_path, monkeypatch):
@@ -136,10 +251,32 @@ def test_batch_invariant_mode_is_ours_too(engine, tmp_path, monkeypatch):
     assert asked == {True}
 
 
-def test_a_compiled_model(engine, tmp_path):
+def test_a_compiled_model_has_swiglu_within_its_products(engine, tmp_path):
     folder, _ = checkpoint(tmp_path, "llama", "plain")
-    llm = engine(folder, enforce_eager=False, additional_config={"matmill": {"format": "int4"}})
+    ungraphed = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "NONE"}}
+    llm = engine(folder, additional_config={"matmill": {"format": "int4"}}, **ungraphed)
     assert distance(llm, expected(folder, "int4")) < IN_16_BITS
+    tune(folder, tmp_path / "tuning.jsonl", "--format", "int4")
+    assert hits_of(llm, tmp_path / "tuning.jsonl") == [(18, 18)]
+    gate_and_up = [line for line in (tmp_path / "calls.jsonl").read_text().splitlines() if "n=512 k=256" in line]
+    assert [line for line in gate_and_up if "activation=swiglu" in line] == gate_and_up != []
+
+
+def test_swiglu_stays_apart_if_anything_else_reads_gate_and_up():
+    def mlp(x, reads_both):
+        y = matmill.linear(x, w)
+        return torch.nn.functional.silu(y[..., :64]) * y[..., 64:], y if reads_both else None
+
+    def fusing(graph):
+        FuseSwiglu()(graph)
+        fused.append("swiglu" in str(graph))
+        raise StopIteration  # generating code would only take time
+
+    x, w, fused = torch.randn(3, 64).bfloat16(), torch.randn(128, 64).bfloat16(), []
+    for reads_both in (False, True):
+        with pytest.raises(Exception, match="StopIteration"):
+            torch.compile(mlp, options={"post_grad_custom_post_pass": fusing})(x, reads_both)
+    assert fused == [True, False]
 
 
 @pytest.mark.parametrize("by_expert", [False, True])
@@ -149,6 +286,8 @@ def test_two_ranks(by_expert, engine, tmp_path):
     llm = engine(folder, additional_config={"matmill": {"format": "int4"}}, **options)
     try:
         assert distance(llm, expected(folder, "int4")) < IN_16_BITS
+        tune(folder, tmp_path / "tuning.jsonl", "--format", "int4", "--tp", "2", "--ep", "2" if by_expert else "1")
+        assert hits_of(llm, tmp_path / "tuning.jsonl") == [(18, 18)] * 2
     finally:
         llm.llm_engine.engine_core.shutdown()
 

@@ -10,10 +10,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 from matmill.integrations.vllm import experts, linear, tally
-from matmill.integrations.vllm.settings import Settings, current_settings
+from matmill.integrations.vllm.settings import Settings, configure_engine, known_hooks
 from matmill.integrations.vllm.subclass import Extension
 
-_MODELOPT_METHODS = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+# These know their checkpoints by more than quant_method.
+_CHOSEN_BY_CONTENTS = ("inc", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
 
 
 class PlainConfig(QuantizationConfig):  # type: ignore[misc]
@@ -38,7 +39,7 @@ class PlainConfig(QuantizationConfig):  # type: ignore[misc]
         return quantized_config(config)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        return _method_for(layer, prefix, None, current_settings(None))
+        return _method_for(layer, prefix, None, None)
 
 
 class _QuantizedConfig(Extension):
@@ -48,32 +49,43 @@ class _QuantizedConfig(Extension):
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         stock = super().get_quant_method(layer, prefix)  # type: ignore[misc]
-        return _method_for(layer, prefix, stock, current_settings(self.checkpoint))
+        return _method_for(layer, prefix, stock, self.checkpoint)
 
 
 def quantized_config(config: dict[str, Any]) -> Any:
-    name = config["quant_method"]
-    if name.startswith("modelopt"):  # vLLM has a config for each of its algorithms
-        found = (get_quantization_config(each).override_quantization_method(config, None) for each in _MODELOPT_METHODS)
-        name = next(filter(None, found), name)
+    found = (get_quantization_config(each).override_quantization_method(config, None) for each in _CHOSEN_BY_CONTENTS)
+    name = next(filter(None, found), config["quant_method"])
     return _QuantizedConfig.of(get_quantization_config(name).from_config(config), checkpoint=config)
 
 
-def _method_for(layer: Any, name: str, stock: Any, settings: Settings) -> Any:
+@known_hooks()
+def _method_for(layer: Any, name: str, stock: Any, checkpoint: dict[str, Any] | None) -> Any:
+    if not isinstance(layer, RoutedExperts | LinearBase | ParallelLMHead):
+        return stock
+    settings = configure_engine(checkpoint)
     extension: type[Extension]
     if isinstance(layer, RoutedExperts):
         stock = stock or UnquantizedFusedMoEMethod(layer.moe_config)
-        extension, refusal = experts.ExpertsMethod, experts.refusal(stock, layer, settings)
-    elif isinstance(layer, LinearBase | ParallelLMHead):
+        extension, refusal, format = experts.ExpertsMethod, experts.refusal(stock, layer, settings), settings.format
+    else:
         stock = stock or (UnquantizedLinearMethod() if isinstance(layer, LinearBase) else UnquantizedEmbeddingMethod())
         extension, refusal = linear.LinearMethod, linear.refusal(stock, layer, name)
-    else:
-        return stock
-    if not (current_platform.is_cpu() or current_platform.is_device_capability(90) or settings.format):
-        tally.logger.warning_once("Every layer stays with vLLM: matmill is faster only on Hopper GPUs.")
-        return stock
+        format = None if linear.stays_plain(name) else settings.format
+    refusal = refusal or _general_refusal(layer, format, settings)
     if refusal:
         tally.leave(layer, refusal)
         return stock
     tally.expect(layer)
-    return extension.of(stock, settings=settings, name=name)
+    return extension.of(stock, settings=settings, name=name, new_format=format)
+
+
+def _general_refusal(layer: Any, new_format: str | None, settings: Settings) -> str | None:
+    if not (current_platform.is_cpu() or current_platform.is_device_capability(90) or new_format):
+        tally.logger.warning_once(
+            "matmill is faster only on Hopper GPUs, so it takes no layer that it does not quantize."
+        )
+        return "this GPU"
+    if settings.offloads:
+        tally.logger.warning_once("Every layer stays with vLLM, since weights are offloaded.")
+        return "offloading"
+    return "float32" if getattr(layer, "params_dtype", None) == torch.float32 else None

@@ -8,9 +8,8 @@ from torch import Tensor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import matmill
-from matmill.integrations.vllm import tally, weights
-from matmill.integrations.vllm.settings import Settings
-from matmill.integrations.vllm.subclass import Extension
+from matmill.integrations.vllm import fusion, weights
+from matmill.integrations.vllm.method import Method
 
 # Those whose parameters are all that they apply. Others add transforms, say.
 _METHODS = {
@@ -22,58 +21,75 @@ _METHODS = {
     "AutoAWQLinearMethod",
     "AutoAWQMarlinLinearMethod",
     "ModelOptLinearMethod",
+    *(f"ModelOpt{kind}LinearMethod" for kind in ("Fp8", "Fp8PcPt", "NvFp4", "NvFp4W4A16", "MxFp8")),
 }
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
-_STAYS_PLAIN = re.compile(r"vision|visual|image|video|audio|projector|merger|head[^.]*$|^(?!.*\d\.)")
+_ROUTERS = r"(^|\.)(gate|router|shared_expert_gate)(\.|$)"
+_TOWERS_AND_HEADS = r"vision|visual|image|video|audio|projector|merger|head[^.]*$|^(?!.*\d\.)"
+_READ_ELSEWHERE_IF_PLAIN = r"fused_qkv_a_proj$"
+_READ_ELSEWHERE = ("kv_b_proj", "conv1d", "wo_a")
 
 
 def refusal(method: Any, layer: Any, name: str) -> str | None:
     if type(method).__name__ not in _METHODS:
         return type(method).__name__
-    if _ROUTER.search(name):
-        return "routers"
-    if name.endswith(("kv_b_proj", "conv1d")):
-        return "their weights are read by other kernels"
-    return "float32" if getattr(layer, "params_dtype", None) == torch.float32 else None
+    if "W4A8" in _scheme(layer):  # as a weight-only product, its prefill would be slower
+        return _scheme(layer)
+    return "their weights are read by other kernels" if name.endswith(_READ_ELSEWHERE) else None
 
 
-class LinearMethod(Extension):
-    settings: Settings
-    name: str
+def stays_plain(name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in (_ROUTERS, _TOWERS_AND_HEADS, _READ_ELSEWHERE_IF_PLAIN))
+
+
+class LinearMethod(Method):
     format: str | None
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if isinstance(layer, ParallelLMHead):
-            widths, columns = [layer.num_embeddings_per_partition], layer.embedding_dim
-        else:
-            widths, columns = layer.output_partition_sizes, getattr(layer, "input_size_per_partition", layer.input_size)
-        try:
-            w = weights.matrix(weights.arrays_of(layer), widths, columns, layer, self.settings)
-        except ValueError as error:
-            tally.leave(layer, str(error).removeprefix("cannot load the layer: "))
-            layer.quant_method = self.unextended()
-            layer.quant_method.process_weights_after_loading(layer)
-        else:
-            self._take(layer, w if _STAYS_PLAIN.search(self.name) else weights.in_format(w, self.settings.format))
-        tally.log_when_complete()
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        super().create_weights(layer, *arguments, **keywords)
+        for name in ("input_quant_key", "_input_quant_key"):  # or the layer before may quantize x for the stock kernel
+            vars(layer).pop(name, None)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        amax = layer.matmill_amax
-        return matmill.linear(x, layer.weight, bias, format=self.format, x_amax=amax, **self.settings.keywords)
+    def read(self, layer: Any) -> dict[str, Tensor]:
+        return {"": weights.matrix(weights.arrays_of(layer), *_sizes(layer), layer, self.settings)}
 
-    def _take(self, layer: Any, w: Tensor) -> None:
-        weights.install(layer, w)
-        is_weight_only = "A16" in type(getattr(layer, "scheme", None)).__name__
+    def prepare(self, layer: Any) -> None:
+        w, bias, (widths, columns) = weights.held(layer), getattr(layer, "bias", None), _sizes(layer)
+        is_weight_only = "A16" in _scheme(layer) or vars(layer).get("fp8_weight_only")
         self.format = weights.product_format(w, not is_weight_only)
         layer.matmill_amax = weights.static_amax([getattr(layer, "input_scale", None)], self.format)
-        layer._input_quant_key = None  # or the layer before may quantize x for the stock kernel
-        tally.take(layer, getattr(w, "format", "16 bits"))
+        self.fp8_linear = None  # or vLLM may warm the stock kernel, on parameters that are gone
+        may_fuse = self.settings.fuses_swiglu and widths == widths[:1] * 2 and fusion.can_fuse(widths[0])
 
         def largest_products() -> None:
-            x = torch.zeros(self.settings.most_tokens, w.shape[1], dtype=layer.params_dtype, device=w.device)
-            self.apply(layer, x)
-            if bias is not None:  # which vLLM adds itself in some layers, and on one rank only in others
-                self.apply(layer, x, bias)
+            x = torch.zeros(self.settings.most_tokens, columns, dtype=layer.params_dtype, device=w.device)
+            # vLLM adds the bias itself in some layers, and on one rank only in others.
+            for added in (None,) if bias is None else (None, bias):
+                for activation in (None, "swiglu") if may_fuse else (None,):
+                    self._multiply(layer, x, added, activation)
 
-        bias = getattr(layer, "bias", None)
-        weights.warm((self.format, weights.kind_of(layer.weight, bias, layer.matmill_amax)), largest_products)
+        weights.warm((self.format, may_fuse, weights.kind_of(w, bias, layer.matmill_amax)), largest_products)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._multiply(layer, x, bias, None)
+
+    def _multiply(self, layer: Any, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        return matmill.linear(
+            x,
+            weights.held(layer),
+            bias,
+            format=self.format,
+            batch_invariant=self.settings.batch_invariant,
+            activation=activation,
+            x_amax=layer.matmill_amax,
+        )
+
+
+def _scheme(layer: Any) -> str:
+    return type(getattr(layer, "scheme", None)).__name__
+
+
+def _sizes(layer: Any) -> tuple[list[int], int]:
+    """On this rank: the rows of each layer that vLLM has fused here, and the columns."""
+    if isinstance(layer, ParallelLMHead):
+        return [layer.num_embeddings_per_partition], layer.embedding_dim
+    return list(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)

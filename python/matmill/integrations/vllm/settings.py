@@ -1,5 +1,8 @@
 """What the user and the engine ask of us."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +10,8 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 
 import matmill
+from _matmill_vllm import HOOKS_CHANGED
+from matmill.integrations.vllm.fusion import FuseSwiglu
 
 _FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4")
 
@@ -18,14 +23,22 @@ class Settings:
     batch_invariant: bool
     most_tokens: int
     has_adapters: bool
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """Of every product. Weights change only between steps, and other kernels start each step."""
-        return {"batch_invariant": self.batch_invariant, "constant_weights": True}
+    offloads: bool
+    fuses_swiglu: bool
+    has_dummy_weights: bool
 
 
-def current_settings(checkpoint: dict[str, Any] | None) -> Settings:
+@contextmanager
+def known_hooks() -> Iterator[None]:
+    """Around code that reads vLLM's objects."""
+    try:
+        yield
+    except AttributeError as error:
+        raise RuntimeError(HOOKS_CHANGED % error) from error
+
+
+def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
+    """While a worker builds its model, which is before it compiles or loads anything."""
     engine = get_current_vllm_config()
     options = engine.additional_config.setdefault("matmill", {})
     if not isinstance(options, dict) or options.keys() - {"format", "version"}:
@@ -36,5 +49,20 @@ def current_settings(checkpoint: dict[str, Any] | None) -> Settings:
     if format is not None and checkpoint is not None:
         raise ValueError(f"matmill's format {format} is for a plain checkpoint, and this one is quantized")
     options["version"] = matmill.__version__  # additional_config is part of the compile cache's key
-    most_tokens = engine.scheduler_config.max_num_batched_tokens
-    return Settings(checkpoint, format, bool(envs.VLLM_BATCH_INVARIANT), most_tokens, engine.lora_config is not None)
+    if format or checkpoint:  # the other mode writes a checkpoint's layout over the weights, and packed ones lack it
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+    passes = engine.compilation_config.inductor_compile_config
+    fuses = not engine.model_config.enforce_eager and isinstance(
+        passes.setdefault("post_grad_custom_post_pass", FuseSwiglu()), FuseSwiglu
+    )
+    offload = engine.offload_config
+    return Settings(
+        checkpoint,
+        format,
+        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        most_tokens=engine.scheduler_config.max_num_batched_tokens,
+        has_adapters=engine.lora_config is not None,
+        offloads=offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        fuses_swiglu=fuses,
+        has_dummy_weights=engine.load_config.load_format == "dummy",
+    )

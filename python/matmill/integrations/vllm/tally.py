@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from vllm.logger import init_logger
 
+from matmill.integrations.vllm.subclass import Extension
+
 logger = init_logger("vllm.matmill")
 _places: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 
@@ -28,6 +30,11 @@ def take(layer: nn.Module, format: str) -> None:
 def log_when_complete() -> None:
     if sum(place is not None and place.startswith("run") for place in _places.values()) == 1:
         gc.collect()  # models discard some of the layers that they build, such as a tied head
-    if _places and None not in _places.values():
-        logger.info("Layers: %s", "; ".join(f"{count} {place}" for place, count in Counter(_places.values()).items()))
+    if _places and not any(place is None and _is_ours(layer) for layer, place in _places.items()):
+        counts = Counter(place or "stay with vLLM (it chose another method)" for place in _places.values())
+        logger.info("Layers: %s", "; ".join(f"{count} {place}" for place, count in counts.items()))
         _places.clear()
+
+
+def _is_ours(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "quant_method", None), Extension)

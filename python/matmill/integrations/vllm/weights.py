@@ -13,6 +13,7 @@ Arrays = dict[str, Tensor]
 
 _E4M3_MOST = 448.0
 _LEFT_IN_PLACE = ("bias", "weight_shape", "input_scale", "input_global_scale")  # a reload may still be filling them
+_PARTS = ("codes", "scales", "zero_points", "tensor_scale")
 _warmed: set[object] = set()
 
 
@@ -24,40 +25,61 @@ def arrays_of(layer: nn.Module, prefix: str = "") -> Arrays:
 
 def matrix(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, settings: Settings) -> Tensor:
     """`widths` are the rows of each layer that vLLM has fused here. Raises ValueError for a layout that we lack."""
-    if arrays.keys() == {"weight"}:
-        return arrays["weight"]
+    if (w := _in_place(arrays, widths, layer)) is not None:
+        return w
     arrays, device = dict(arrays), next(iter(arrays.values())).device
-
-    def for_each_row(scales: Tensor) -> Tensor:
-        return scales.flatten().expand(len(widths)).repeat_interleave(torch.tensor(widths, device=device))[:, None]
-
-    # Each fused layer has a tensor scale of its own. vLLM's methods round them to one; we keep them all.
     tensor_scales = None
     if "weight_global_scale" in arrays:
         arrays["weight"], arrays["weight_scale_2"] = arrays.pop("weight_packed"), 1 / arrays.pop("weight_global_scale")
     if "weight_scale_2" in arrays:
-        tensor_scales, arrays["weight_scale_2"] = for_each_row(arrays["weight_scale_2"]), torch.ones(())
-    elif "weight" in arrays and "weight_scale" in arrays and arrays["weight_scale"].dim() < 2:
-        is_per_row = arrays["weight_scale"].numel() == sum(widths)
-        arrays["weight_scale"] = arrays["weight_scale"] if is_per_row else for_each_row(arrays["weight_scale"])
+        tensor_scales = _for_each_row(arrays["weight_scale_2"].flatten(), widths)
+        arrays["weight_scale_2"] = torch.ones(())
 
     config: dict[str, Any] | None = {"weight_block_size": getattr(layer, "weight_block_size", None)}
     if any(array.dtype == torch.int32 for array in arrays.values()):
         config = settings.checkpoint
         if "weight_packed" in arrays:
             arrays["weight_shape"] = torch.tensor([sum(widths), columns])
-    w = matmill.load(arrays, device, quantization_config=config)["weight"]
-    if not isinstance(w, matmill.QuantizedTensor):
+    loaded = matmill.load(arrays, device, quantization_config=config)["weight"]
+    if not isinstance(loaded, matmill.QuantizedTensor):
         raise ValueError(f"it is in act-order, or has the parameters {sorted(arrays)}")
     if tensor_scales is None:
+        return loaded
+    return matmill.wrap(loaded.codes, cast(Tensor, loaded.scales), "nvfp4", tensor_scale=tensor_scales)
+
+
+def stack(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, settings: Settings) -> Tensor:
+    """A matrix() for each expert."""
+    if (w := _in_place(arrays, widths, layer)) is not None:
         return w
-    return matmill.wrap(w.codes, cast(Tensor, w.scales), "nvfp4", tensor_scale=tensor_scales)
+    experts = [dict(zip(arrays, parts, strict=True)) for parts in zip(*arrays.values(), strict=True)]
+    return cast(Tensor, matmill.stack([matrix(each, widths, columns, layer, settings) for each in experts]))
+
+
+def _in_place(arrays: Arrays, widths: Sequence[int], layer: Any) -> Tensor | None:
+    """Plain and FP8 weights, or stacks of them, which need not pass through the host as load()'s do."""
+    w, scales = arrays.get("weight"), arrays.get("weight_scale", arrays.get("weight_scale_inv"))
+    if w is None or len(arrays) == 1:
+        return w if w is not None and w.dtype in (torch.bfloat16, torch.float16) else None
+    if w.dtype != torch.float8_e4m3fn or len(arrays) > 2 or scales is None or not scales.is_floating_point():
+        return None
+    block = getattr(layer, "weight_block_size", None)
+    if block:
+        return matmill.wrap(w, scales.float(), "fp8-block") if list(block) == [128, 128] else None
+    scales = scales.float().reshape(*w.shape[:-2], -1)
+    if scales.shape[-1] not in (1, len(widths), sum(widths)):
+        return None
+    return matmill.wrap(w, scales if scales.shape[-1] == sum(widths) else _for_each_row(scales, widths), "fp8-row")
+
+
+def _for_each_row(scales: Tensor, widths: Sequence[int]) -> Tensor:
+    """Each fused layer has a tensor scale of its own. vLLM's methods round them to one; we keep them all."""
+    repeats = torch.tensor(widths, device=scales.device)
+    return scales.expand(*scales.shape[:-1], len(widths)).repeat_interleave(repeats, -1)[..., None]
 
 
 def in_format(w: Tensor, format: str | None) -> Tensor:
-    if format != "int4":
-        return w if format is None else matmill.quantize(w, format)
-    return matmill.quantize(w, format, group_size=next((size for size in (128, 64) if w.shape[-1] % size == 0), 32))
+    return w if format is None else matmill.quantize(w, format)
 
 
 def product_format(w: Tensor, quantizes_x: bool) -> str | None:
@@ -73,12 +95,25 @@ def static_amax(scales: Sequence[Tensor | None], format: str | None) -> nn.Param
     return nn.Parameter(torch.stack([cast(Tensor, scale).max().float() for scale in scales]) * _E4M3_MOST, False)
 
 
-def install(layer: nn.Module, w: Tensor, prefix: str = "") -> None:
-    """As a parameter, so that vLLM refills it in place on a reload, and keeps it through sleep. Plain ones stay."""
-    if isinstance(w, matmill.QuantizedTensor):
-        for name in arrays_of(layer, prefix):
-            delattr(layer, prefix + name)
-        setattr(layer, f"{prefix}weight", nn.Parameter(matmill.pack(w), requires_grad=False))
+def install(layer: Any, w: Tensor, prefix: str = "") -> None:
+    """Plain weights stay as they are. Of a quantized one, vLLM sees only ordinary parameters, whose storage it can
+    drop for sleep and refill on a reload."""
+    if not isinstance(w, matmill.QuantizedTensor):
+        return
+    packed = matmill.pack(w)
+    for name in arrays_of(layer, prefix):
+        delattr(layer, prefix + name)
+    parts = {f"matmill_{prefix}{name}": getattr(packed, name) for name in _PARTS}
+    parts[f"{prefix}weight"] = torch.empty(0, dtype=layer.params_dtype, device=w.device)  # models ask for its device
+    for name, part in parts.items():
+        layer.register_parameter(name, None if part is None else nn.Parameter(part, requires_grad=False))
+    vars(layer).setdefault(f"matmill_{prefix}weight", packed)  # a reload copies the new parts into the first ones
+
+
+def held(layer: nn.Module, prefix: str = "") -> Tensor:
+    """Detached, since products take longer to check vLLM's classes of parameter."""
+    packed: Tensor | None = getattr(layer, f"matmill_{prefix}weight", None)
+    return getattr(layer, f"{prefix}weight").detach() if packed is None else packed
 
 
 def warm(kind: object, product: Callable[[], object]) -> None:
