@@ -42,6 +42,7 @@ def test_a_wrong_product_shows_in_its_layer(format, limit, model, tmp_path, monk
     (tmp_path / "config.json").write_text(json.dumps(serving._case(f"{model}:{format}").config))
     engine = Engine(tmp_path, [1], 1, 4, quantization="matmill", enforce_eager=True)
     found = engine.errors()
+    assert len(set(found["exact_tokens"])) > 8
     assert max(serving.worst_error(found), found["logit_error"]) < limit
     monkeypatch.setattr(matmill, "moe", lambda *a, moe=matmill.moe, **k: 2 * moe(*a, **k))
     errors = engine.errors()["layers"][1]["errors"]

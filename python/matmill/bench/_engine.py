@@ -64,13 +64,13 @@ class Engine:
 
     def errors(self) -> dict[str, Any]:
         """Against a pass whose products are exact. The logits are those of a decoding step, as it is timed."""
-        prompts = [[*prompt, 0] for prompt in self._prompts(self._compared, _PROMPT - 1)]
+        prompts = self._prompts(self._compared, _PROMPT)
         layers = LayerErrors(self._model, self._model.random_matrices)
         with layers.watching(exact=True):
             exact = self._last_logits(prompts, 1)
         with layers.watching(exact=False):
             self._generate(prompts, 1)
-        served = self._last_logits([prompt[:-1] for prompt in prompts], 2, allowed_token_ids=[0])
+        served = self._last_logits([prompt[:-1] for prompt in prompts], 2, [prompt[-1] for prompt in prompts])
         distances, rows = torch.cdist(exact, served).min(1)  # the engine may have reordered the requests
         torch.cuda.empty_cache()
         return {
@@ -103,14 +103,15 @@ class Engine:
     def _prompts(self, count: int, length: int) -> list[list[int]]:
         return torch.randint(self._vocabulary, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
 
-    def _generate(self, prompts: list[list[int]], tokens: int, **options: Any) -> None:
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
+    def _generate(self, prompts: list[list[int]], tokens: int, forced: list[int] | None = None) -> None:
+        greedy = partial(vllm.SamplingParams, temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        sampling = [greedy(allowed_token_ids=[token]) for token in forced] if forced else greedy()
         self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
 
-    def _last_logits(self, prompts: list[list[int]], tokens: int, **options: Any) -> Tensor:
+    def _last_logits(self, prompts: list[list[int]], tokens: int, forced: list[int] | None = None) -> Tensor:
         steps: list[Tensor] = []
         with self._model.logits_processor.register_forward_hook(lambda *call: steps.append(call[2].float().clone())):
-            self._generate(prompts, tokens, **options)
+            self._generate(prompts, tokens, forced)
         return steps[tokens - 1]
 
 
