@@ -155,7 +155,7 @@ def test_layers_share_an_inputs_cast_while_it_is_fresh(device, fp8, monkeypatch)
     apart, shapes, run = copy.deepcopy(layers), [], cast._run
     monkeypatch.setattr(cast, "_run", lambda t, *rest: shapes.append(t.shape) or run(t, *rest))
     for size in (1, 4):
-        x = size * torch.randn(2, 5, 64).to(device)
+        x = (size * torch.randn(2, 5, 64)).to(device).requires_grad_().clone()
         sum(layer(x.clone()).square().sum() for layer in apart).backward()
         shapes.clear()
         sum(layer(x).square().sum() for layer in layers).backward()
@@ -171,6 +171,16 @@ def test_layers_share_an_inputs_cast_while_it_is_fresh(device, fp8, monkeypatch)
     first(x).sum().backward()
     x.data.mul_(2)
     assert torch.equal(third(x), third(x.clone()))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_write_through_data_is_seen_wherever_autograd_allows_one(device, frozen):
+    first, second = (matmill.nn.Linear(64, 32, fp8="current", device=device).requires_grad_(not frozen) for _ in "ab")
+    x = torch.randn(5, 64, device=device, requires_grad=True)
+    x = x.clone() if frozen else x
+    first(x)
+    x.data.mul_(2)
+    assert torch.equal(second(x), second(x.clone()))
 
 
 def test_only_what_a_gradient_needs_is_transposed():

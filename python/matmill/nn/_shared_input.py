@@ -1,7 +1,8 @@
 """Layers that take the same input one after the other, as q, k and v do, share its cast.
 
-Only the latest cast is kept, and only while autograd records, which forbids changing the input anyway. It goes when the
-input changes or is freed, when a layer that has used it runs again, and when a backward pass begins.
+Only the latest cast is kept. It goes when the input changes or is freed, when a layer that has used it runs again, and
+when a backward pass begins. A write through `.data` leaves no trace, so casts are shared only where autograd forbids one
+anyway: the input is a result that it has recorded, and a weight's gradient needs it.
 """
 
 import weakref
@@ -27,11 +28,17 @@ class SharedCast(NamedTuple):
 _latest: SharedCast | None = None
 
 
-def can_share(input: Tensor) -> bool:
+def can_share(input: Tensor, weight: Tensor) -> bool:
     """A compiler finds equal casts by itself, and a CUDA graph must not rely on work outside it."""
     if torch.compiler.is_compiling() or is_watched(by_profiler=False) or not torch.is_grad_enabled():
         return False
-    if type(input) not in ORDINARY_TYPES or input.is_meta or input.is_inference() or is_in_backward():
+    if (
+        type(input) not in ORDINARY_TYPES
+        or input.is_meta
+        or input.is_leaf
+        or not weight.requires_grad
+        or is_in_backward()
+    ):
         return False
     return not (input.is_cuda and torch.cuda.is_current_stream_capturing())
 

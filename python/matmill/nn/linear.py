@@ -102,7 +102,7 @@ class Linear(torch.nn.Linear):
 
     def _cast_input(self, input: Tensor, rows: Tensor, how: Cast) -> list[Tensor]:
         scaling = self._scaling("input")
-        if not _shared_input.can_share(input):
+        if not _shared_input.can_share(input, self.weight):
             return _cast(rows, how, scaling, rows)
         recipe = how, None if scaling is None else (scaling.margin, scaling.most_recent)
         shared = _shared_input.find(input, recipe, self)
