@@ -124,9 +124,10 @@ std::vector<KernelSpec> default_kernels(int compute_capability) {
     if (entry.runs_on(compute_capability)) append(specs, entry.default_kernels(compute_capability));
   }
   for (const auto& steps : {unfused_epilogue::default_kernels(), staged_operands::default_kernels(),
-                            LayerPlan::default_kernels(), training::default_kernels(), quantizing::default_kernels()}) {
+                            LayerPlan::default_kernels(), quantizing::default_kernels()}) {
     append(specs, steps);
   }
+  if (compute_capability == kHopper) append(specs, training::default_kernels());  // other cards compile them once
   std::ranges::sort(specs);
   specs.erase(std::unique(specs.begin(), specs.end()), specs.end());
   return specs;
