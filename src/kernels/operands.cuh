@@ -6,6 +6,15 @@
 
 namespace matmill::kernels {
 
+/// How a kernel adds up a product: what the tensor cores multiply, whether the weights reach them as they are stored
+/// or decoded in registers, and when the sums are scaled.
+enum class MainLoop : int32_t {
+  none,         ///< no kernel has one for these operands
+  halves,       ///< 16 bits; as stored; at the end
+  fp8,          ///< FP8; as stored; after every block, when they are promoted to float32
+  weight_only,  ///< 16 bits; decoded with their block scales; at the end, but see scales_slab_sums()
+};
+
 /// What a kernel needs to know about a format at compile time.
 struct Operands {
   DType x = DType::bf16;
@@ -20,8 +29,15 @@ struct Operands {
 
   [[nodiscard]] MATMILL_HD constexpr bool packed() const { return traits(encoding).packs; }
   [[nodiscard]] MATMILL_HD constexpr bool transposed() const { return x_transposed || w_transposed; }
-  [[nodiscard]] MATMILL_HD constexpr bool weight_only() const { return bits_of(w) < bits_of(x); }
-  [[nodiscard]] MATMILL_HD constexpr int block_depth() const { return bits_of(w) == 16 ? 64 : 128; }
+  [[nodiscard]] MATMILL_HD constexpr MainLoop main_loop() const {
+    if (contains(kHalfTypes, x)) return w == x ? MainLoop::halves : MainLoop::weight_only;
+    if (!multiplies_fp8()) return MainLoop::none;
+    return contains(kFp8Types, w) && !packed() ? MainLoop::fp8 : MainLoop::none;
+  }
+  [[nodiscard]] MATMILL_HD constexpr bool multiplies_fp8() const { return contains(kFp8Types, x); }
+  [[nodiscard]] MATMILL_HD constexpr bool decodes_weights() const { return weight_only(); }
+  [[nodiscard]] MATMILL_HD constexpr bool weight_only() const { return main_loop() == MainLoop::weight_only; }
+  [[nodiscard]] MATMILL_HD constexpr int block_depth() const { return main_loop() == MainLoop::halves ? 64 : 128; }
   /// How many panels a block of tokens takes.
   [[nodiscard]] MATMILL_HD constexpr int panels() const { return weight_only() ? 2 : 1; }
   [[nodiscard]] MATMILL_HD constexpr packed::SlabLayout slab_layout() const {

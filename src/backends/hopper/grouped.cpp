@@ -130,7 +130,7 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
   config.evict_first = rows_per_expert <= 4 * blocks;
   // Pairs keep fewer bytes in flight, which matters until memory is the limit.
-  config.pairs_stages = !operands.weight_only() && wide_tiles >= gpu.sm_count;
+  config.pairs_stages = !operands.decodes_weights() && wide_tiles >= gpu.sm_count;
   // With fewer rows, too many of the first experts have none. A product that gathers also waits for the routing.
   if (rows_per_expert >= 2)
     config.prefetch_stages = ceil_div((gathers ? 2 : 1) * kPrefetchBytes, config.shape.weight_bytes());
@@ -222,7 +222,7 @@ std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth
     add([](GroupedConfig& c) { c.prefetch_stages = 0; });
     add([](GroupedConfig& c) { c.prefetch_stages *= 2; });
   }
-  if (!best.shape.operands.weight_only()) add([](GroupedConfig& c) { c.pairs_stages ^= true; });
+  if (!best.shape.operands.decodes_weights()) add([](GroupedConfig& c) { c.pairs_stages ^= true; });
   return result;
 }
 

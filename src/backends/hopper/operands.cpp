@@ -65,8 +65,9 @@ std::string refusal(const Problem& problem) {
                 problem.out.cols);
   }
   if (w.encoding == Encoding::fp8_group) return "there is no kernel for a w in fp8-group";
-  if (is_w4a8(format_of(problem))) return "there is no kernel for FP8 activations with 4-bit weights";
   if (std::string reason = size_refusal(problem); !reason.empty()) return reason;
+  if (operands_of(problem).main_loop() == kernels::MainLoop::none)
+    return text("there is no kernel for {}", name(format_of(problem)));
   if (traits(w.encoding).packs && !w.packed) return text("{} weights must be packed first", name(w.encoding));
   if (w.packed && !is_aligned(w.values.data, kCopyAlignment)) return "packed weights must be aligned to 16 bytes";
   if (is_transposed(x) && (is_grouped(problem) || w.encoding != Encoding::plain)) return "x must be contiguous along k";
@@ -117,7 +118,7 @@ kernels::TensorMap tensor_map(const Tensor& operand, int box_rows, bool reads_ah
 }
 
 kernels::WeightSource weight_source(const Tensor& w, bool reads_ahead) {
-  const int depth = bits_of(w.values.type) == 16 ? packed::kSlabCols / 2 : packed::kSlabCols;
+  const int depth = w.encoding == Encoding::plain ? packed::kSlabCols / 2 : packed::kSlabCols;
   return {w.packed ? kernels::TensorMap{} : tensor_map(w, kernels::kSlabRows, reads_ahead),
           static_cast<const uint8_t*>(w.values.data), block_scales(w),
           static_cast<int32_t>(ceil_div(w.rows, kernels::kSlabRows)), static_cast<int32_t>(ceil_div(w.cols, depth))};

@@ -10,6 +10,7 @@
 namespace matmill::hopper {
 namespace {
 
+using kernels::MainLoop;
 using kernels::Operands;
 using kernels::StreamShape;
 
@@ -50,8 +51,13 @@ int spare_token_tiles(const StreamShape& shape, const Sizes& sizes) {
 int registers_needed(const StreamShape& shape) {
   const int sums = shape.tokens / 2;
   if (shape.finish == kernels::Finish::rows && sums < 32) return 88;
-  if (shape.operands.weight_only()) return sums + 56;
-  return bits_of(shape.operands.x) == 8 ? 2 * sums + 30 : sums + 30;
+  switch (shape.operands.main_loop()) {
+    case MainLoop::weight_only: return sums + 56;
+    case MainLoop::fp8: return 2 * sums + 30;
+    case MainLoop::halves:
+    case MainLoop::none: break;
+  }
+  return sums + 30;
 }
 
 StreamShape make_shape(const Sizes& sizes, int tokens, int row_groups, int k_groups, int depth) {
@@ -141,7 +147,7 @@ struct Arrangement {
 
 /// The few that together come closest to the best of all, over a broad sweep of sizes; the most useful first.
 std::vector<Arrangement> default_arrangements(const Operands& operands, int tokens) {
-  if (operands.weight_only()) {
+  if (operands.decodes_weights()) {
     if (tokens <= 16) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 2}, {1, 1, 1}};
     if (tokens == 32) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 1}};
     if (tokens == 64) return {{1, 2, 1}, {2, 1, 1}, {1, 1, 1}};
@@ -153,7 +159,7 @@ std::vector<Arrangement> default_arrangements(const Operands& operands, int toke
 }
 
 std::vector<StreamShape> default_shapes(const Sizes& sizes, int tokens) {
-  if (sizes.finish == kernels::Finish::gated && (tokens <= 16 || !sizes.operands.weight_only()))
+  if (sizes.finish == kernels::Finish::gated && (tokens <= 16 || !sizes.operands.decodes_weights()))
     return {make_shape(sizes, tokens, 2, 1, 1), make_shape(sizes, tokens, 2, 1, 2)};
   if (sizes.finish != kernels::Finish::direct) return {make_shape(sizes, tokens, 2, 1, 1)};
   std::vector<StreamShape> shapes;
@@ -175,7 +181,7 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
   std::vector<StreamShape> shapes;
   for (const auto& [row_groups, k_groups] : {std::pair{1, 1}, {1, 2}, {1, 3}, {2, 1}, {1, 4}, {2, 2}}) {
     if (row_groups == 1 && sizes.finish != kernels::Finish::direct) continue;
-    if (row_groups * k_groups > 2 && !sizes.operands.weight_only()) continue;
+    if (row_groups * k_groups > 2 && !sizes.operands.decodes_weights()) continue;
     for (const int depth : {1, 2})
       shapes.push_back(make_shape(sizes, tile_tokens(sizes.m), row_groups, k_groups, depth));
   }
@@ -257,7 +263,7 @@ std::vector<StreamShape> default_stream_shapes(const Operands& operands) {
   std::vector<StreamShape> shapes;
   for (const int tokens : {8, 16, 32, 64, 128})
     std::ranges::copy(default_shapes({operands}, tokens), std::back_inserter(shapes));
-  if (bits_of(operands.x) != 8) return shapes;
+  if (!operands.multiplies_fp8()) return shapes;
   for (const int tokens : {8, 16})
     std::ranges::copy(default_shapes({.operands = operands, .quantizes_x = true}, tokens), std::back_inserter(shapes));
   return shapes;

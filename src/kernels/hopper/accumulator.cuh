@@ -37,6 +37,7 @@ MATMILL_DEVICE void multiply_panels(float (&sums)[kSums], uint64_t a, uint64_t b
 /// 0, 8, 8}.
 template <Operands kOperands, int kTokens, int kParts = 1, Budget kBudget = Budget{}>
 struct Accumulator {
+  static_assert(kOperands.main_loop() != MainLoop::none);
   static constexpr int kFragments = kTokens / 8;
   using Sums = float[4 * kFragments];
   using Opened = OpenedSlab<kOperands, kTokens, kBudget.decoded_steps>;
@@ -93,7 +94,7 @@ struct Accumulator {
   }
 
  private:
-  static constexpr bool kPromotes = bits_of(kOperands.x) == 8;
+  static constexpr bool kPromotes = kOperands.multiplies_fp8();
   static constexpr bool kScalesSums = kOperands.scales_slab_sums(kTokens);
   static constexpr int kSteps = kBudget.decoded_steps;
   using Weights = uint32_t[kSteps][4];

@@ -51,7 +51,7 @@ class GroupedFetch {
         const SlabRow<kOperands> rows[4] = {row(0), row(1), row(2), row(3)};
         int stage = 0;
         MATMILL_ROLLED
-        for (; !kOperands.weight_only() && stage < paired_stages; stage += 2) {
+        for (; !kOperands.decodes_weights() && stage < paired_stages; stage += 2) {
           count_down(2);
           fetch_stages<2>(item, geometry, rows, stage, stages);
         }

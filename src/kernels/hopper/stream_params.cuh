@@ -48,7 +48,8 @@ struct StreamShape {
   /// With the idle warps of a block that keeps its twins off its SM; see the launch. It also bounds the registers.
   [[nodiscard]] MATMILL_HD constexpr int most_threads() const {
     if (blocks_per_sm == 1) return threads();
-    const int wanted = operands.weight_only() ? tokens / 2 + 76 : (bits_of(operands.x) == 8 ? tokens : tokens / 2) + 48;
+    const int wanted =
+        operands.weight_only() ? tokens / 2 + 76 : (operands.multiplies_fp8() ? tokens : tokens / 2) + 48;
     const int registers = greater(lesser(registers_per_thread(), round_up(wanted, 8)), 64);
     return 16384 / (32 * registers) * 4 * 32;
   }

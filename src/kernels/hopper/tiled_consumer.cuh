@@ -30,7 +30,7 @@ class TiledConsumer {
 
  private:
   static constexpr Operands kOperands = kShape.operands;
-  static constexpr bool kFp8 = bits_of(kOperands.x) == 8;
+  static constexpr bool kFp8 = kOperands.main_loop() == MainLoop::fp8;
 
   const TiledParams& p_;
   int warpgroup_;
@@ -157,7 +157,7 @@ class TiledConsumer {
         previous = stages_;
       }
     }
-    if constexpr (bits_of(kOperands.w) == 16) {
+    if constexpr (kOperands.main_loop() == MainLoop::halves) {
       sums.settle();
       Tile::release(p_, previous);
     }

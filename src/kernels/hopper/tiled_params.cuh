@@ -12,7 +12,9 @@ struct TiledShape {
   int staged_boxes = 2;  ///< per warpgroup, for output that drains while the next tile runs
 
   /// Whether tokens are wgmma's rows; see flipped.cuh.
-  [[nodiscard]] MATMILL_HD constexpr bool flipped() const { return bits_of(operands.x) == 8 && finish != Finish::rows; }
+  [[nodiscard]] MATMILL_HD constexpr bool flipped() const {
+    return operands.main_loop() == MainLoop::fp8 && finish != Finish::rows;
+  }
   /// How many tokens the tensor cores multiply for a tile of `boxes` that has `count` real ones. Only weight-only
   /// products with few tiles are bound by those.
   [[nodiscard]] MATMILL_HD constexpr int height_for(int boxes, int count) const {
