@@ -16,10 +16,12 @@ function(matmill_wgmma_struct result n weight_type token_type)
     set(depth 32)
     set(transposes "")
     set(transpose_inputs "")
+    set(untransposed "")
   else()
     set(depth 16)
     set(transposes ", %${in3}, %${in4}")
     set(transpose_inputs ", \"n\"(kTransposeA), \"n\"(kTransposeB)")
+    set(untransposed ", 0")
   endif()
   set(op "wgmma.mma_async.sync.aligned.m64n${n}k${depth}.f32.${weight_type}.${token_type} {${registers}}")
   set(${result} "
@@ -30,17 +32,13 @@ struct Wgmma<${n}, DType::${weight_type}, DType::${token_type}> {
     asm volatile(\"{.reg .pred p; setp.ne.b32 p, %${in2}, 0; ${op}, %${in0}, %${in1}, p, 1, 1${transposes};}\"
                  : ${outputs} : \"l\"(a), \"l\"(b), \"r\"(add)${transpose_inputs});
   }
-")
-  if(depth EQUAL 16)
-    string(APPEND ${result} "\
   static MATMILL_DEVICE void from_registers(float (&d)[${count}], const uint32_t (&a)[4], uint64_t b, int add) {
     asm volatile(\"{.reg .pred p; setp.ne.b32 p, %${in5}, 0; \"
-                 \"${op}, {%${in0}, %${in1}, %${in2}, %${in3}}, %${in4}, p, 1, 1, 0;}\"
+                 \"${op}, {%${in0}, %${in1}, %${in2}, %${in3}}, %${in4}, p, 1, 1${untransposed};}\"
                  : ${outputs} : \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b), \"r\"(add));
   }
-")
-  endif()
-  set(${result} "${${result}}};\n" PARENT_SCOPE)
+};
+" PARENT_SCOPE)
 endfunction()
 
 function(matmill_write_wgmma path)

@@ -74,8 +74,9 @@ struct Inquiry {
     if (!quantizes_x(problem)) return offer_product(problem);
     if (problem.groups.divides_k) return training::offer_cast_ranges(problem, offer_product);
     const Offer fused = entry.offer_quantizing ? entry.offer_quantizing(problem, gpu, breadth) : Offer{};
-    return fused_first(unless_untried(fused, quantized_input::product_of(problem)),
-                       [&] { return quantized_input::offer(problem, entry.x_scales, offer_product); });
+    return fused_first(unless_untried(fused, quantized_input::product_of(problem)), [&] {
+      return quantized_input::offer(problem, entry.x_scales, entry.interleaves_x, offer_product);
+    });
   }
 
   [[nodiscard]] MoeOffer ask(const MoeProblem& problem) const {

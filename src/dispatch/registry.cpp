@@ -31,6 +31,7 @@ bool holds_for_a_product(bool (*holds)(const Problem&, const GpuInfo&), const Mo
 
 /// The switch for Hopper's kernels that no card has run. Take a line out once `matmill check` has passed on one.
 bool is_untried_on_hopper(const Problem& product, const GpuInfo& /*gpu*/) {
+  if (is_w4a8(format_of(product))) return true;
   return product.groups.divides_k || (is_grouped(product) && is_transposed(product.w));
 }
 
@@ -71,6 +72,7 @@ constexpr std::array kRegistry = {
                  .only_compute_capability = kHopper,
                  .products = {hopper::offer, hopper_loses, is_untried_on_hopper},
                  .offer_quantizing = hopper::offer_quantizing,
+                 .interleaves_x = true,
                  .layers = {hopper::offer, mma::leads, is_untried_on_hopper},
                  .offer_gathering = hopper::offer_gathering,
                  .default_kernels = [](int) { return hopper::default_kernels(); }},

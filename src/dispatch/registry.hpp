@@ -33,6 +33,7 @@ struct Registration {
   /// Kernels that quantize x themselves. Every back end also serves quantize_x as a step of its own.
   Offer (*offer_quantizing)(const Problem&, const GpuInfo&, Breadth) = nullptr;
   ScaleOrder x_scales = ScaleOrder::row_major;
+  bool interleaves_x = false;  ///< see QuantizeStep::interleave()
   /// offer() gives fused layers. Every back end with grouped products also serves the layer unfused.
   Service<MoeProblem> layers = {};
   /// Products of a training pass that gather their tokens. Such a pass is offered after the one that copies them.

@@ -56,7 +56,8 @@ struct AlignRows {
     for (int i = 0; i < kInFlight; ++i) {
       const int64_t at = place(i);
       if (at >= p.row_bytes) continue;
-      store_words(target + at, is_inner(at) ? shifted(low[i], high[i], shift) : edge(row + at, p.row_bytes - at));
+      store_words(target + at,
+                  is_inner(at) ? shifted(low[i], high[i], shift) : load_ragged_end(row + at, p.row_bytes - at));
     }
   }
 
@@ -75,13 +76,6 @@ struct AlignRows {
     for (int i = 0; i < 4; ++i) {
       vector.word[i] = static_cast<uint32_t>((uint64_t{words[i + 1]} << 32 | words[i]) >> (shift & 3) * 8);
     }
-    return vector;
-  }
-
-  static MATMILL_DEVICE Words<4> edge(const uint8_t* bytes, int64_t count) {
-    Words<4> vector = {};
-    MATMILL_UNROLL
-    for (int i = 0; i < kVector; ++i) vector.word[i / 4] |= uint32_t{i < count ? bytes[i] : uint8_t{0}} << i % 4 * 8;
     return vector;
   }
 };

@@ -13,6 +13,7 @@ enum class MainLoop : int32_t {
   halves,       ///< 16 bits; as stored; at the end
   fp8,          ///< FP8; as stored; after every block, when they are promoted to float32
   weight_only,  ///< 16 bits; decoded with their block scales; at the end, but see scales_slab_sums()
+  w4a8,         ///< FP8; decoded without rounding; after every block or group of int4, when they are promoted
 };
 
 /// What a kernel needs to know about a format at compile time.
@@ -32,11 +33,17 @@ struct Operands {
   [[nodiscard]] MATMILL_HD constexpr MainLoop main_loop() const {
     if (contains(kHalfTypes, x)) return w == x ? MainLoop::halves : MainLoop::weight_only;
     if (!multiplies_fp8()) return MainLoop::none;
+    if (encoding == Encoding::int4 || encoding == Encoding::mxfp4) return MainLoop::w4a8;
     return contains(kFp8Types, w) && !packed() ? MainLoop::fp8 : MainLoop::none;
   }
   [[nodiscard]] MATMILL_HD constexpr bool multiplies_fp8() const { return contains(kFp8Types, x); }
-  [[nodiscard]] MATMILL_HD constexpr bool decodes_weights() const { return weight_only(); }
+  [[nodiscard]] MATMILL_HD constexpr bool decodes_weights() const { return weight_only() || w4a8(); }
   [[nodiscard]] MATMILL_HD constexpr bool weight_only() const { return main_loop() == MainLoop::weight_only; }
+  [[nodiscard]] MATMILL_HD constexpr bool w4a8() const { return main_loop() == MainLoop::w4a8; }
+  /// What that loop makes of the weights.
+  [[nodiscard]] MATMILL_HD constexpr DType decoded_fp8() const {
+    return is_integer(encoding) ? DType::e4m3 : DType::e5m2;
+  }
   [[nodiscard]] MATMILL_HD constexpr int block_depth() const { return main_loop() == MainLoop::halves ? 64 : 128; }
   /// How many panels a block of tokens takes.
   [[nodiscard]] MATMILL_HD constexpr int panels() const { return weight_only() ? 2 : 1; }
@@ -51,10 +58,11 @@ struct Operands {
   [[nodiscard]] MATMILL_HD constexpr bool scales_result() const { return has_outer_scale(encoding); }
   /// Whether a slab's sums take its int4 scales, rather than its weights. In a short tile they are fewer.
   [[nodiscard]] MATMILL_HD constexpr bool scales_slab_sums(int tokens) const {
-    return is_integer(encoding) && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant;
+    return weight_only() && is_integer(encoding) && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant;
   }
-  /// NVFP4 weights are decoded too small by this power of two, which saves a multiplication per pair.
+  /// Weights are decoded too small by this power of two, which for NVFP4 saves a multiplication per pair.
   [[nodiscard]] MATMILL_HD constexpr float decode_deficit() const {
+    if (w4a8() && is_integer(encoding)) return 512;
     if (encoding != Encoding::nvfp4) return 1;
     return x == DType::bf16 ? 256 : 128;
   }

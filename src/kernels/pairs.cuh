@@ -105,6 +105,27 @@ MATMILL_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choices
 #endif
 }
 
+/// pick_bytes() for choices that are not constant. Their nibbles are below 8, which spares a mask.
+MATMILL_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+#if MATMILL_ARCH
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(choices) : "r"(low), "r"(high));
+  return choices;
+#else
+  return pick_bytes(low, high, choices);
+#endif
+}
+
+/// |a - b| in each unsigned byte.
+MATMILL_DEVICE uint32_t byte_distances(uint32_t a, uint32_t b) {
+#if MATMILL_ARCH
+  return __vabsdiffu4(a, b);
+#else
+  uint32_t result = 0;
+  for (uint32_t byte = 0xFF; byte != 0; byte <<= 8) result |= greater(a & byte, b & byte) - lesser(a & byte, b & byte);
+  return result;
+#endif
+}
+
 /// All ones in each half where the two agree.
 MATMILL_DEVICE uint32_t equal_halves(uint32_t a, uint32_t b) {
 #if MATMILL_ARCH

@@ -118,6 +118,14 @@ void store_words(void* address, Words<kCount> words) {
 
 #endif
 
+/// Up to 16 bytes, and then zeros.
+MATMILL_DEVICE Words<4> load_ragged_end(const uint8_t* bytes, int64_t count) {
+  Words<4> vector = {};
+  MATMILL_UNROLL
+  for (int i = 0; i < 16; ++i) vector.word[i / 4] |= uint32_t{i < count ? bytes[i] : uint8_t{0}} << i % 4 * 8;
+  return vector;
+}
+
 MATMILL_DEVICE int lane_index() { return thread_index() % kWarpSize; }
 MATMILL_DEVICE int warp_index() { return thread_index() / kWarpSize; }
 MATMILL_DEVICE float shuffle(float value, int lane) { return bits_float(shuffle_bits(float_bits(value), lane)); }

@@ -110,6 +110,15 @@ void quantize_both_ways(Device device, const Tensor& source, const Tensor& targe
   QuantizePlan(launch, source, target, options, context.workspace).run_both_ways(transposed_target);
 }
 
+bool can_interleave(const Tensor& source) {
+  return is_half(source.values.type) && source.cols % kRun == 0 && has_dense_rows(source.values, source, kChunk / 2);
+}
+
+void interleave(Device device, const Tensor& source, const View& target, void* stream) {
+  GpuLaunch launch = {device, stream};
+  launch_job(launch, kernels::InterleaveRuns{source, target});
+}
+
 void clear_unowned_rows(Device device, const Tensor& out, const GroupIndex& owners, void* stream) {
   GpuLaunch launch = {device, stream};
   if (!device.is_cpu()) return plan_clear_unowned_rows(launch, out, owners);
@@ -156,6 +165,8 @@ std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& t
   if (!is_empty(target)) plan_dequantize(list, source, target, scales == Scales::all);
   return list.specs;
 }
+
+std::vector<KernelSpec> interleave_kernels() { return {spec_of(typeid(kernels::JobKernel<kernels::InterleaveRuns>))}; }
 
 std::vector<KernelSpec> pack_kernels() {
   KernelList list;

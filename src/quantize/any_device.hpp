@@ -28,6 +28,14 @@ void quantize(Device device, const Tensor& source, const Tensor& target, const Q
 void quantize_both_ways(Device device, const Tensor& source, const Tensor& target, const Tensor& transposed_target,
                         const QuantizeOptions& options, const Context& context);
 
+/// For quantize() on a GPU, to fp8-row or with a static scale. If so, the target may be marked `packed`: its codes
+/// are then written in the order of kernels/quantize/interleave.cuh.
+bool can_interleave(const Tensor& source);
+
+/// Copies FP8 codes into that order, on a GPU. The rows of both start on multiples of 16 bytes, and are padded to one
+/// in the target.
+void interleave(Device device, const Tensor& source, const View& target, void* stream);
+
 /// Zeroes the rows of a grouped product's output that belong to no expert.
 void clear_unowned_rows(Device device, const Tensor& out, const GroupIndex& owners, void* stream);
 
@@ -52,6 +60,7 @@ void unswizzle_scales(Device device, const void* swizzled, const Tensor& target,
 std::vector<KernelSpec> quantize_kernels(const Tensor& source, const Tensor& target,
                                          const QuantizeOptions& options = {}, const GroupIndex& owners = {});
 std::vector<KernelSpec> dequantize_kernels(const Tensor& source, const Tensor& target, Scales scales);
+std::vector<KernelSpec> interleave_kernels();
 std::vector<KernelSpec> pack_kernels();
 
 /// The general kernels, and the fast ones for bf16.

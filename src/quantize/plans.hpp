@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/parts.hpp"
 #include "core/problem.hpp"
@@ -60,6 +61,8 @@ class QuantizePlan {
 
   void run() {
     const View& source = recipe().source;
+    if (std::exchange(recipe().target.packed, false))
+      return source.type == DType::bf16 ? run_interleaving<DType::bf16>() : run_interleaving<DType::f16>();
     const bool dense = has_dense_rows(source, target(), kChunk) && has_dense_rows(target().values, target(), kChunk);
     if (dense && source.type == DType::bf16) {
       run_with<DenseChunk<DType::bf16>>();
@@ -114,6 +117,12 @@ class QuantizePlan {
       case Encoding::mxfp8: return groups<Mxfp8Codec, Chunk>();
       case Encoding::plain: return;
     }
+  }
+
+  template <DType kType>
+  void run_interleaving() {
+    using Chunk = InterleavedChunk<kType>;
+    has_batch_scale(target().encoding) ? cast<Chunk>() : rows<Fp8Codec, Chunk>();
   }
 
   template <class K>

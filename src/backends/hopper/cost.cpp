@@ -37,9 +37,9 @@ double busy_share(int64_t blocks, const Sizes& sizes) { return std::min(real(blo
 
 /// What it takes to bring a slab into the tensor cores' type, for a tile of that height; null if it is in it.
 Constant decoding_of(const Operands& operands, int height) {
-  if (bits_of(operands.w) == bits_of(operands.x)) return nullptr;
-  // Decoding 4 bits to FP8 has not been timed. It borrows the time of the other decoder that leaves out the scales.
-  if (bits_of(operands.x) == 8) return &CostModel::decode_unscaled;
+  if (!operands.decodes_weights()) return nullptr;
+  // Decoding 4 bits to FP8 has not been timed. Each borrows the time of the decoder nearest in instructions.
+  if (operands.w4a8()) return is_integer(operands.encoding) ? &CostModel::decode_unscaled : &CostModel::decode_int4;
   switch (operands.encoding) {
     case Encoding::int4:
       return operands.scales_slab_sums(height) ? &CostModel::decode_unscaled : &CostModel::decode_int4;
@@ -168,12 +168,12 @@ Estimate estimate(const StreamConfig& config, const Sizes& sizes) {
   const double token_bytes = shape.token_stage_bytes() * tokens / shape.tokens;
   const double depth = shape.depth;
   const double copies = depth * (shape.row_groups + operands.panels());
-  const bool is_lone =
-      bits_of(operands.w) == 16 && shape.row_groups == 1 && height > 64 && y <= 2 && !config.shares_sm();
+  const bool is_lone = operands.main_loop() == kernels::MainLoop::halves && shape.row_groups == 1 && height > 64 &&
+                       y <= 2 && !config.shares_sm();
   // A slab.
   const bool flipped = shape.flipped();
   const double products = std::max(height, 16) * operands.panels();
-  const double promoted = bits_of(operands.x) == 8 ? height : 0;
+  const double promoted = operands.multiplies_fp8() ? height : 0;
   const double block_scaled = operands.scales_token_blocks() && !flipped ? height : 0;
   const Constant decoding = decoding_of(operands, height);
   // How many of them the card, the busiest SM, a producer, a slot and a warpgroup go through.

@@ -60,7 +60,7 @@ Rival rival_of(Format format) { return contest_of(format).rival; }
 
 std::optional<bool> favoured_by_rule(Format format, const Sizes& sizes) {
   const bool is_direct = sizes.finish == kernels::Finish::direct;
-  if (is_direct && bits_of(sizes.operands.w) == 16 && splits_long_k(sizes)) return true;
+  if (is_direct && sizes.operands.main_loop() == kernels::MainLoop::halves && splits_long_k(sizes)) return true;
   if (is_direct && format == Format::fp8_row && part_fills_card(sizes)) return false;
   // cuBLASLt would first copy x, to pad its rows.
   if (is_direct && format == Format::fp8_block && sizes.m % 4 != 0) return true;

@@ -34,6 +34,7 @@ struct Steps {
 
   Steps(const MoeProblem& problem, Arena& arena)
       : layer(problem, arena, gatherer_for(problem)), work(take_plan(layer.down(), arena)) {
+    if (is_w4a8(format_of(problem))) layer.interleave_inputs();
     if (!fuses_gate(layer.gate_up())) activation.emplace(layer.gate_up(), arena);
   }
 
@@ -122,6 +123,7 @@ MoeOffer offer_layer(const MoeProblem& problem, const GpuInfo& gpu, Breadth brea
   for (const Problem* product : {&steps.gate_up(), &steps.layer.down()}) {
     std::string reason = grouped_refusal(*product);
     if (!reason.empty()) return {{}, reason};
+    if (has_raw_w4a8_tokens(*product)) return {{}, "the fused layer needs aligned rows in whole runs of 16 columns"};
   }
   const GroupedConfig gate_up = default_grouped_config(steps.gate_up(), gpu, steps.layer.product_gathers());
   MoeOffer layers;

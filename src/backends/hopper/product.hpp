@@ -19,13 +19,15 @@ class Product : public Candidate {
 
  protected:
   Product(const Problem& problem, std::string config, const KernelSpec& kernel)
-      : config_(std::move(config)), kernels_(Activations(problem, arena_).kernels()), kernel_(kernel) {
+      : config_(std::move(config)),
+        kernels_(Activations(problem, arena_, W4a8Tokens::interleaved).kernels()),
+        kernel_(kernel) {
     kernels_.push_back(kernel);
   }
 
   /// Returns the values of x as the kernel reads them.
   static Tensor prepare_x(const Problem& problem, Arena& arena, void* stream) {
-    const Activations x(problem, arena);
+    const Activations x(problem, arena, W4a8Tokens::interleaved);
     x.prepare(stream);
     return x.tensor();
   }

@@ -38,7 +38,7 @@ int64_t tile_count(const StreamShape& shape, const Sizes& sizes) {
 /// How many more tiles along m would give idle SMs a share of the tensor cores' work. Each reads the weights again,
 /// which pays only for tall tiles of weights that are narrower than the tokens.
 int spare_token_tiles(const StreamShape& shape, const Sizes& sizes) {
-  if (!shape.operands.weight_only() || shape.tokens < 128) return 0;
+  if (!shape.operands.decodes_weights() || shape.tokens < 128) return 0;
   const int64_t needed = ceil_div(sizes.m, shape.tokens);
   const int64_t fitting = sizes.sm_count / weight_tiles(shape, sizes);
   const int64_t most = std::min(fitting, (sizes.m - 1) / (shape.tokens / 2));  // beyond which a shorter shape serves
@@ -53,6 +53,7 @@ int registers_needed(const StreamShape& shape) {
   if (shape.finish == kernels::Finish::rows && sums < 32) return 88;
   switch (shape.operands.main_loop()) {
     case MainLoop::weight_only: return sums + 56;
+    case MainLoop::w4a8: return sums + std::min(sums, 32) + kernels::kW4a8Registers;
     case MainLoop::fp8: return 2 * sums + 30;
     case MainLoop::halves:
     case MainLoop::none: break;
@@ -147,6 +148,10 @@ struct Arrangement {
 
 /// The few that together come closest to the best of all, over a broad sweep of sizes; the most useful first.
 std::vector<Arrangement> default_arrangements(const Operands& operands, int tokens) {
+  if (operands.w4a8()) {  // not swept: those of the weight-only formats that leave room for its registers
+    if (tokens <= 64) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 1}};
+    return {{2, 1, 1}, {1, 2, 1}};
+  }
   if (operands.decodes_weights()) {
     if (tokens <= 16) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 2}, {1, 1, 1}};
     if (tokens == 32) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 1}};

@@ -94,6 +94,13 @@ Tensor LayerPlan::plan_intermediate(Arena& arena) {
   return quantize_intermediate_.emplace(layer_.device, activated, quantization(1), arena).result();
 }
 
+void LayerPlan::interleave_inputs() {
+  quantize_x_->interleave();
+  quantize_intermediate_->interleave();
+  gate_up_.x.packed = quantize_x_->result().packed;
+  down_.x.packed = quantize_intermediate_->result().packed;
+}
+
 void LayerPlan::before_gate_up(void* stream) const {
   const Device device = layer_.device;
   const Tensor& activated = gate_up_.out;

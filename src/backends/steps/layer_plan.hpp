@@ -28,6 +28,9 @@ class LayerPlan {
   /// If the first product's input differs between a token's experts, a step gathers it whatever `gatherer` says.
   LayerPlan(const MoeProblem& layer, Arena& arena, Gatherer gatherer);
 
+  /// QuantizeStep::interleave(), for both products' inputs.
+  void interleave_inputs();
+
   [[nodiscard]] const Problem& gate_up() const { return gate_up_; }
   [[nodiscard]] const Problem& down() const { return down_; }
 

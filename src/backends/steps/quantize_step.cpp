@@ -36,6 +36,8 @@ QuantizeStep::QuantizeStep(Device device, const Tensor& source, const InputQuant
   scratch_ = arena.take(scratch_bytes_);
 }
 
+void QuantizeStep::interleave() { target_.packed = !is_empty(source_) && quantizing::can_interleave(source_); }
+
 Tensor QuantizeStep::result() const {
   Tensor result = target_;
   if (result.encoding != how_.encoding) result.scales.row_stride = 0;

@@ -18,6 +18,10 @@ class QuantizeStep {
   QuantizeStep(Device device, const Tensor& source, const InputQuantization& how, Arena& arena,
                ScaleOrder order = ScaleOrder::row_major, const GroupIndex& owners = {});
 
+  /// For a step to fp8-row on a GPU. Where it can, it then writes the codes in the order in which Hopper's kernels
+  /// multiply them by 4-bit weights, and marks its result `packed`.
+  void interleave();
+
   /// What the product multiplies.
   [[nodiscard]] Tensor result() const;
 

@@ -10,10 +10,11 @@ struct Steps {
   Problem product;
 
   /// Batches that share a weight can be multiplied as further rows only if their scales are row-major.
-  Steps(const Problem& problem, Arena& arena, ScaleOrder order)
+  Steps(const Problem& problem, Arena& arena, ScaleOrder order, bool interleaves = false)
       : quantize(problem.device, problem.x, problem.quantize_x, arena,
                  problem.x.batches > problem.w.batches ? ScaleOrder::row_major : order, group_index(problem)),
         product(problem) {
+    if (interleaves && is_w4a8(format_of(problem))) quantize.interleave();
     product.x = quantize.result();
     product.quantize_x = {};
   }
@@ -25,8 +26,8 @@ struct Steps {
 
 }  // namespace
 
-Offer offer(const Problem& problem, ScaleOrder order, const OfferProduct& offer_product) {
-  const auto lay_out = [order](const Problem& call, Arena& arena) { return Steps(call, arena, order); };
+Offer offer(const Problem& problem, ScaleOrder order, bool interleaves, const OfferProduct& offer_product) {
+  const auto lay_out = [=](const Problem& call, Arena& arena) { return Steps(call, arena, order, interleaves); };
   return wrap(problem, lay_out, "x quantized first", offer_product);
 }
 

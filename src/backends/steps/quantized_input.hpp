@@ -6,7 +6,8 @@
 
 namespace matmill::quantized_input {
 
-Offer offer(const Problem& problem, ScaleOrder order, const OfferProduct& offer_product);
+/// `interleaves` is for the formats with 4-bit weights and FP8 activations: see QuantizeStep::interleave().
+Offer offer(const Problem& problem, ScaleOrder order, bool interleaves, const OfferProduct& offer_product);
 
 /// The product that follows the step, for a look at its sizes and types. Without quantize_x, that is the problem.
 Problem product_of(const Problem& problem);

@@ -37,7 +37,7 @@ MATMILL_DEVICE void multiply_panels(float (&sums)[kSums], uint64_t a, uint64_t b
 /// 0, 8, 8}.
 template <Operands kOperands, int kTokens, int kParts = 1, Budget kBudget = Budget{}>
 struct Accumulator {
-  static_assert(kOperands.main_loop() != MainLoop::none);
+  static_assert(kOperands.main_loop() != MainLoop::none && !kOperands.w4a8());
   static constexpr int kFragments = kTokens / 8;
   using Sums = float[4 * kFragments];
   using Opened = OpenedSlab<kOperands, kTokens, kBudget.decoded_steps>;
@@ -102,10 +102,6 @@ struct Accumulator {
   Sums block_ = {};  ///< one slab's product, if it is promoted or scaled
   float row_scales_[2] = {};
   bool block_waits_ = false;  ///< for those scales
-
-  /// False, but the assembler cannot see that. If it could, it would start the next FP8 block in other registers
-  /// before this one has been added, and spill.
-  static MATMILL_DEVICE bool never(const Slab& slab) { return slab.weights == 0; }
 
   static MATMILL_DEVICE void multiply(Sums& target, const Slab& slab, bool keep) {
     multiply_panels<kOperands.w, kOperands.x, kOperands.w_transposed, kOperands.x_transposed>(

@@ -15,6 +15,10 @@ struct Slab {
   int panel_bytes = 0;         ///< weight-only: from the tokens' first panel to their second
 };
 
+/// False, but the assembler cannot see that. If it could, it would start the next FP8 block in other registers
+/// before this one has been added, and spill.
+MATMILL_DEVICE bool never(const Slab& slab) { return slab.weights == 0; }
+
 /// FP8 weights with float32 scales keep their canonical layout, so each pair of codes is picked out of the swizzled
 /// rows.
 template <Operands kOperands>

@@ -22,6 +22,8 @@ class ResultScales {
       MATMILL_UNROLL
       for (int i = 0; i < 2; ++i)
         column_[i] = read_row_scale(epilogue.column_scale, w_batch, readable_column(epilogue, warp_column, i));
+    }
+    if constexpr (kScales) {
       MATMILL_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
         token_[i] = 1;
@@ -35,7 +37,7 @@ class ResultScales {
   MATMILL_DEVICE void set_token_scale(float scale) { token_[0] = scale; }
 
   MATMILL_DEVICE void apply(const Epilogue& epilogue, float (&sums)[kTokens / 2]) const {
-    if constexpr (kOperands.scales_result()) {
+    if constexpr (kScales) {
       MATMILL_UNROLL
       for (int i = 0; i < kTokens / 2; ++i) {
         if (i % 4 >= 2) continue;
@@ -48,9 +50,10 @@ class ResultScales {
   }
 
  private:
+  static constexpr bool kScales = kOperands.scales_result() || kOperands.w4a8();
   static constexpr int kPerLane = ceil_div(kTokens, kWarpSize);
 
-  float column_[2];
+  float column_[2] = {1, 1};
   float token_[kPerLane];
 };
 

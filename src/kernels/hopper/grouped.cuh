@@ -7,6 +7,7 @@
 #include "kernels/hopper/grouped_schedule.cuh"
 #include "kernels/hopper/grouped_sum.cuh"
 #include "kernels/hopper/rows.cuh"
+#include "kernels/hopper/w4a8.cuh"
 
 namespace matmill::kernels {
 
@@ -175,6 +176,16 @@ class Grouped {
       }
     }
 
+    template <int kTokens, int kHalves>
+    static MATMILL_DEVICE auto accumulator_for() {
+      if constexpr (kOperands.w4a8()) {
+        return W4a8Accumulator<kOperands, kTokens, kHalves, 96>{};
+      } else {
+        constexpr int kEarlyFragments = kShape.gathers && kTokens == kMaxChunkRows ? 4 : 16;
+        return Accumulator<kOperands, kTokens, kHalves, Budget{.early_fragments = kEarlyFragments}>{};
+      }
+    }
+
     template <int kTokens>
     MATMILL_DEVICE void run(Ring& stages) const {
       constexpr int kHalves = kShape.narrow_short_tiles && kTokens <= kMaxShortRows ? 1 : 2;
@@ -188,10 +199,13 @@ class Grouped {
       };
       const ResultScales<kOperands, kTokens> scales[2] = {scales_for(0), scales_for(kHalves - 1)};
 
-      constexpr int kEarlyFragments = kShape.gathers && kTokens == kMaxChunkRows ? 4 : 16;
-      Accumulator<kOperands, kTokens, kHalves, Budget{.early_fragments = kEarlyFragments}> accumulator;
+      auto accumulator = accumulator_for<kTokens, kHalves>();
       auto& halves = accumulator.parts;
-      if constexpr (kOperands.weight_only() && kTokens <= kMaxShortRows) {
+      if constexpr (kOperands.w4a8()) {
+        accumulator.template add_stages<2>(
+            stages, geometry.stages(), 1, [&](int slot, int half) { return geometry.slab(slot, warpgroup, half); },
+            [](const Ring& stage) { wait_for(stage); }, [](const Ring& stage) { stage.release(); });
+      } else if constexpr (kOperands.weight_only() && kTokens <= kMaxShortRows) {
         add_decoding_ahead<kHalves>(accumulator, geometry, stages);
       } else {
         add_stages<kHalves>(accumulator, geometry, stages);

@@ -5,6 +5,7 @@
 #include "kernels/hopper/ring.cuh"
 #include "kernels/hopper/split_sum.cuh"
 #include "kernels/hopper/stream_quantize.cuh"
+#include "kernels/hopper/w4a8.cuh"
 #include "kernels/hopper/weights.cuh"
 
 namespace matmill::kernels {
@@ -256,14 +257,28 @@ class Stream {
     if constexpr (kHeight > kShape.height_for(1)) {
       if (p_.tile_tokens <= kHeight - 8) return add_products<kHeight - 8>(sums, row_group, k_group);
     }
-    Accumulator<kOperands, kHeight, 1, Budget{kDecodedSteps}> accumulator;
-    for_each_stage(k_group, [&](int slot) {
+    const auto keep = [&sums](const auto& accumulator) {
       MATMILL_UNROLL
-      for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
-      accumulator.settle();
-    });
-    MATMILL_UNROLL
-    for (int i = 0; i < kHeight / 2; ++i) sums[i] = accumulator.parts[0][i];
+      for (int i = 0; i < kHeight / 2; ++i) sums[i] = accumulator.parts[0][i];
+    };
+    if constexpr (kOperands.w4a8()) {
+      W4a8Accumulator<kOperands, kHeight, 1, kShape.registers_per_thread() >= kHeight + kW4a8Registers ? 128 : 64>
+          accumulator;
+      Ring stages = ring(k_group);
+      accumulator.template add_stages<kShape.depth>(
+          stages, ceil_div(stage_count_ - k_group, kShape.k_groups), kShape.k_groups,
+          [&](int slot, int level) { return slab(slot, level, row_group); },
+          [](const Ring& stage) { stage.wait_until_full(); }, [](const Ring& stage) { stage.release(); });
+      keep(accumulator);
+    } else {
+      Accumulator<kOperands, kHeight, 1, Budget{kDecodedSteps}> accumulator;
+      for_each_stage(k_group, [&](int slot) {
+        MATMILL_UNROLL
+        for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
+        accumulator.settle();
+      });
+      keep(accumulator);
+    }
   }
 
   MATMILL_DEVICE void accumulate(Sums& sums, int row_warp, int k_group) const {

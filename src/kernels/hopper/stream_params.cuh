@@ -6,6 +6,9 @@
 
 namespace matmill::kernels {
 
+/// What the loop of w4a8.cuh needs beside its sums, and those that wait to be promoted.
+constexpr int kW4a8Registers = 56;
+
 /// What is compiled in. A block has row_groups * k_groups warpgroups that multiply, a warp that fetches, and one more
 /// for block scales.
 struct StreamShape {
@@ -48,8 +51,7 @@ struct StreamShape {
   /// With the idle warps of a block that keeps its twins off its SM; see the launch. It also bounds the registers.
   [[nodiscard]] MATMILL_HD constexpr int most_threads() const {
     if (blocks_per_sm == 1) return threads();
-    const int wanted =
-        operands.weight_only() ? tokens / 2 + 76 : (operands.multiplies_fp8() ? tokens : tokens / 2) + 48;
+    const int wanted = (operands.multiplies_fp8() ? tokens : tokens / 2) + (operands.decodes_weights() ? 76 : 48);
     const int registers = greater(lesser(registers_per_thread(), round_up(wanted, 8)), 64);
     return 16384 / (32 * registers) * 4 * 32;
   }

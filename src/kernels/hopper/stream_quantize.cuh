@@ -4,6 +4,7 @@
 #include "kernels/hopper/decoders.cuh"
 #include "kernels/hopper/stream_params.cuh"
 #include "kernels/pairs.cuh"
+#include "kernels/quantize/interleave.cuh"
 
 namespace matmill::kernels {
 
@@ -127,7 +128,8 @@ class GroupShare {
     MATMILL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int swizzled = (4 * half + lane_index() % 4) ^ token() % 8;
-      shared_at<Words<4>>(to.tokens + token() * kPanelBytes + 16 * swizzled) = codes_[half];
+      shared_at<Words<4>>(to.tokens + token() * kPanelBytes + 16 * swizzled) =
+          kShape.operands.w4a8() ? interleaved(codes_[half]) : codes_[half];
     }
     if constexpr (kShape.operands.scales_token_blocks()) shared_at<float>(to.token_scales + 4 * token()) = scale_;
     fence_for_async_reads();

@@ -38,7 +38,7 @@ class Tiled {
  private:
   using Fetch = TiledFetch<kShape>;
   static constexpr int kConsumerWarps = 8;
-  static constexpr int kConsumerRegisters = kShape.flipped() ? 240 : 232;
+  static constexpr int kConsumerRegisters = kShape.flipped() || kShape.operands.w4a8() ? 240 : 232;
   static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
   static constexpr bool kScales = kShape.stages_scales();
 

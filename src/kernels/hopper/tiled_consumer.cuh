@@ -4,6 +4,7 @@
 #include "kernels/hopper/accumulator.cuh"
 #include "kernels/hopper/rows.cuh"
 #include "kernels/hopper/tiled_fetch.cuh"
+#include "kernels/hopper/w4a8.cuh"
 
 namespace matmill::kernels {
 
@@ -122,7 +123,17 @@ class TiledConsumer {
   }
 
   template <int kTokens>
-  MATMILL_DEVICE void accumulate(float* result) {
+  MATMILL_DEVICE void accumulate(float* result) requires(kOperands.w4a8()) {
+    W4a8Accumulator<kOperands, kTokens, 1, 128> sums;
+    sums.template add_stages<1>(
+        stages_, p_.weights.blocks, 1, [this](int slot, int /*slab*/) { return Tile::slab(p_, slot, warpgroup_); },
+        [](const Ring& stage) { stage.wait_until_full(); }, [this](const Ring& stage) { Tile::release(p_, stage); });
+    MATMILL_UNROLL
+    for (int i = 0; i < kTokens / 2; ++i) result[i] = sums.parts[0][i];
+  }
+
+  template <int kTokens>
+  MATMILL_DEVICE void accumulate(float* result) requires(!kOperands.w4a8()) {
     // Promoted FP8 sums need their registers twice, so a tall tile is multiplied in two parts.
     constexpr int kParts = kFp8 && kTokens > 128 ? 2 : 1;
     constexpr int kPartTokens = kTokens / kParts;

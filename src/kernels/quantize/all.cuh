@@ -3,6 +3,7 @@
 
 #include "kernels/quantize/both_ways.cuh"
 #include "kernels/quantize/dequantize.cuh"
+#include "kernels/quantize/interleave.cuh"
 #include "kernels/quantize/layouts.cuh"
 #include "kernels/quantize/owned_rows.cuh"
 #include "kernels/quantize/quantize_blocks.cuh"
