@@ -67,13 +67,13 @@ std::vector<kernels::Operands> common_operands() {
 
 std::string spelled(const kernels::Operands& operands) {
   // As in the kernels' names, the binding stops compiling when the struct gains a field that the device would miss.
-  const auto& [x, w, encoding, scale, group_size, asymmetric, x_transposed, w_transposed, invariant] = operands;
+  const auto& [x, w, encoding, scale, group_size, asymmetric, x_transposed, w_transposed, invariant, exact] = operands;
   std::string enumerator(name(encoding));
   std::ranges::replace(enumerator, '-', '_');
   return text(
       "{{.x = DType::{}, .w = DType::{}, .encoding = Encoding::{}, .scale = DType::{}, .group_size = {}, "
-      ".asymmetric = {}, .x_transposed = {}, .w_transposed = {}, .invariant = {}}}",
-      name(x), name(w), enumerator, name(scale), group_size, asymmetric, x_transposed, w_transposed, invariant);
+      ".asymmetric = {}, .x_transposed = {}, .w_transposed = {}, .invariant = {}, .exact = {}}}",
+      name(x), name(w), enumerator, name(scale), group_size, asymmetric, x_transposed, w_transposed, invariant, exact);
 }
 
 View outer_scales(const Tensor& tensor) {

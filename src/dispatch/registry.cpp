@@ -62,8 +62,11 @@ bool mma_loses(const MoeProblem& layer, const GpuInfo& gpu) {
   return holds_for_a_product(cublaslt::leads_on_blackwell, layer, gpu);
 }
 
-/// Of the products that `hopper` refuses, none has run on `mma`. On other cards it is that or a far slower way.
-bool is_untried_on_mma(const Problem& /*product*/, const GpuInfo& gpu) { return gpu.compute_capability == kHopper; }
+/// Of the products that `hopper` refuses, none has run on `mma`. On other cards it is that or a far slower way, as it
+/// is for 4-bit weights with FP8 activations while `hopper` is passed over.
+bool is_untried_on_mma(const Problem& product, const GpuInfo& gpu) {
+  return gpu.compute_capability == kHopper && !is_w4a8(format_of(product));
+}
 
 bool is_untried_on_mma(const MoeProblem& layer, const GpuInfo& gpu) { return !mma::leads(layer, gpu); }
 

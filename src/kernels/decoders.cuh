@@ -73,9 +73,8 @@ class Int4Decoder {
   }
 
   /// What an unscaled decoder leaves out of row r or r + 8.
-  [[nodiscard]] MATMILL_DEVICE float scale(int row) const {
-    static_assert(Share::kScalesPerRow == 1);
-    return decode_half<kOperands.scale>(share_.scales.word[0], row);
+  [[nodiscard]] MATMILL_DEVICE float scale(int row, int step = 0) const {
+    return decode_half<kOperands.scale>(share_.scales.word[Share::group_of(step)], row);
   }
 
  private:

@@ -27,6 +27,7 @@ struct Operands {
   bool x_transposed = false;            ///< 16-bit products in the tiled kernel: m is the contiguous axis, not k
   bool w_transposed = false;
   bool invariant = false;  ///< int4: short tiles must round as tall ones do, for batch_invariant
+  bool exact = false;      ///< int4 in the mma kernels: x is widened FP8, so no weight may be rounded to 16 bits
 
   [[nodiscard]] MATMILL_HD constexpr bool packed() const { return traits(encoding).packs; }
   [[nodiscard]] MATMILL_HD constexpr bool transposed() const { return x_transposed || w_transposed; }
@@ -58,11 +59,18 @@ struct Operands {
   [[nodiscard]] MATMILL_HD constexpr bool scales_result() const { return has_outer_scale(encoding); }
   /// Whether a slab's sums take its int4 scales, rather than its weights. In a short tile they are fewer.
   [[nodiscard]] MATMILL_HD constexpr bool scales_slab_sums(int tokens) const {
-    return weight_only() && is_integer(encoding) && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant;
+    return exact ||
+           (weight_only() && is_integer(encoding) && slab_layout().scales_per_row == 1 && tokens <= 16 && !invariant);
   }
-  /// Weights are decoded too small by this power of two, which for NVFP4 saves a multiplication per pair.
+  /// For a kernel that multiplies the FP8 codes of a w4a8 product as bf16, which holds them.
+  [[nodiscard]] MATMILL_HD constexpr Operands with_widened_x() const {
+    Operands widened = *this;
+    widened.x = DType::bf16;
+    widened.exact = is_integer(encoding);
+    return widened;
+  }
+  /// NVFP4 weights are decoded too small by this power of two, which saves a multiplication per pair.
   [[nodiscard]] MATMILL_HD constexpr float decode_deficit() const {
-    if (w4a8() && is_integer(encoding)) return 512;
     if (encoding != Encoding::nvfp4) return 1;
     return x == DType::bf16 ? 256 : 128;
   }

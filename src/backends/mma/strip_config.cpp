@@ -17,6 +17,7 @@ using kernels::StripShape;
 StripShape usual_shape(const kernels::Operands& operands, StripRole role) {
   if (role == StripRole::dense) return {operands, role, 2, operands.packed() ? 2 : 1, 16};
   if (!operands.packed()) return {operands, role, 1, 1, 32};
+  if (operands.w4a8() && role == StripRole::by_token) return {operands, role, 1, 2, 24};
   if (role == StripRole::by_expert) return {operands, role, 2, 1, bits_of(operands.w) == 4 ? 24 : 16};
   const bool has_few_scales =
       operands.encoding == Encoding::mxfp4 || (operands.group_size >= 128 && !operands.asymmetric);
@@ -42,7 +43,7 @@ StripConfig arranged(const StripShape& shape, const StripSizes& sizes, int warps
   const bool is_dense = sizes.role == StripRole::dense;
   const int64_t row_bytes = strip_layout({shape}, sizes).bytes;
   const int64_t room = is_dense ? sizes.most_shared_bytes / row_bytes
-                                : warps * kBytesPerWarp * 8 / (sizes.k * bits_of(sizes.operands.x));
+                                : warps * kBytesPerWarp * 8 / (sizes.k * bits_of(staged_type(sizes.operands)));
   const auto most =
       static_cast<unsigned>(std::clamp<int64_t>(std::min(room, sizes.tokens), 1, kernels::kMostStripTokens));
   parts = std::min(parts, static_cast<int>(std::bit_floor<unsigned>(sizes.steps())));

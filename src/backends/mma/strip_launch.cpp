@@ -59,7 +59,7 @@ std::string strip_refusal(const Problem& problem) {
   const Format format = format_of(problem);
   const Precision arithmetic = traits(format).arithmetic;
   const bool has_known_scales = w.packed || !has_block_scales(w.encoding) || w.encoding == Encoding::fp8_block;
-  if ((arithmetic != Precision::half && arithmetic != Precision::fp8) || is_w4a8(format) || !has_known_scales)
+  if ((arithmetic != Precision::half && arithmetic != Precision::fp8) || !has_known_scales)
     return text("there is no kernel for {} with {} weights", name(format), name(w.encoding));
   if (problem.options.batch_invariant) return "its order of summation depends on the number of tokens";
   if (problem.options.max_sms > 0) return "it cannot keep to a limit on SMs";

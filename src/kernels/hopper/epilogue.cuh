@@ -51,9 +51,10 @@ class ResultScales {
 
  private:
   static constexpr bool kScales = kOperands.scales_result() || kOperands.w4a8();
+  static constexpr float kW4a8Deficit = is_integer(kOperands.encoding) ? 512 : 1;  ///< see Int4AsFp8
   static constexpr int kPerLane = ceil_div(kTokens, kWarpSize);
 
-  float column_[2] = {1, 1};
+  float column_[2] = {kW4a8Deficit, kW4a8Deficit};
   float token_[kPerLane];
 };
 

@@ -180,6 +180,14 @@ class StagedTokens {
     }
   }
 
+  MATMILL_DEVICE void place(const uint32_t (&codes)[2], int row, int group) const requires(kOperands.w4a8()) {
+    uint32_t pairs[4];
+    MATMILL_UNROLL
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = Pair<DType::bf16>::from<DType::f16>(widen_fp8<kOperands.x>(half_of(codes[i / 2], i % 2)));
+    place(pairs, row, group);
+  }
+
   template <DType kType>
   MATMILL_DEVICE void copy() const {
     for_each_batch<kType>(true, [this](const Batch<kType>& batch) {

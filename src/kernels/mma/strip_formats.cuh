@@ -10,8 +10,8 @@ namespace matmill::kernels {
 /// A lane's share of one step of tokens: two registers for each product. FP8 is multiplied as f16, which holds it.
 template <Operands kOperands>
 struct TokenStep {
-  static constexpr bool kFp8 = bits_of(kOperands.x) == 8;
-  static constexpr DType kType = kFp8 ? DType::f16 : kOperands.x;
+  static constexpr bool kFp8 = bits_of(staged_type(kOperands)) == 8;
+  static constexpr DType kType = kFp8 ? DType::f16 : staged_type(kOperands);
   static constexpr int kProducts = kOperands.block_depth() / 16;
 
   uint32_t pairs[2 * kProducts];
@@ -34,8 +34,10 @@ struct TokenStep {
 /// Packed weights: a strip is one warp's quarter of each slab.
 template <Operands kOperands>
 class PackedStrip {
+  static constexpr Operands kDecoded = kOperands.w4a8() ? kOperands.with_widened_x() : kOperands;
+
  public:
-  using Step = PackedShare<kOperands>;
+  using Step = PackedShare<kDecoded>;
 
   MATMILL_DEVICE void locate(const StripWeights& weights, int row, int /*second_row*/) {
     const auto unsigned_row = static_cast<uint32_t>(row);
@@ -62,9 +64,9 @@ class PackedStrip {
   }
 
   static MATMILL_DEVICE void multiply(float (&sums)[4], const Step& loaded, const TokenStep<kOperands>& tokens) {
-    constexpr bool kScalesSums = kOperands.scales_slab_sums(kMostStripTokens);
+    constexpr bool kScalesSums = kDecoded.scales_slab_sums(kMostStripTokens);
     constexpr int kAtOnce = 2;
-    const auto decoder = packed_decoder<kOperands, kMostStripTokens>(loaded);
+    const auto decoder = packed_decoder<kDecoded, kMostStripTokens>(loaded);
     float unscaled[4] = {};
     MATMILL_UNROLL
     for (int first = 0; first < kStepsPerSlab; first += kAtOnce) {
@@ -72,10 +74,14 @@ class PackedStrip {
       decode_steps<false>(weights, decoder, first);
       MATMILL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) tokens.multiply(kScalesSums ? unscaled : sums, weights[i], first + i);
-    }
-    if constexpr (kScalesSums) {
-      MATMILL_UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] = exact_fma(unscaled[i], decoder.scale(i / 2), sums[i]);
+      if constexpr (kScalesSums) {
+        if (Step::group_of(first + kAtOnce) == Step::group_of(first)) continue;
+        MATMILL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          sums[i] = exact_fma(unscaled[i], decoder.scale(i / 2, first), sums[i]);
+          unscaled[i] = 0;
+        }
+      }
     }
   }
 

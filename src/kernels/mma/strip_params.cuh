@@ -22,6 +22,9 @@ enum class StripRole : int32_t {
   by_token,
 };
 
+/// The type in which a block keeps its tokens. FP8 codes that meet 4-bit weights are widened, which is exact.
+MATMILL_HD constexpr DType staged_type(const Operands& operands) { return operands.w4a8() ? DType::bf16 : operands.x; }
+
 /// What is compiled in. A step is one block of k: see Operands::block_depth().
 struct StripShape {
   Operands operands;
@@ -37,7 +40,7 @@ struct StripShape {
   /// A warp's sums for one token; the padding avoids bank conflicts.
   [[nodiscard]] MATMILL_HD constexpr int partial_floats() const { return tile_rows() + 4; }
   [[nodiscard]] MATMILL_HD constexpr int token_step_bytes() const {
-    return operands.block_depth() * bits_of(operands.x) / 8;
+    return operands.block_depth() * bits_of(staged_type(operands)) / 8;
   }
 };
 
@@ -96,7 +99,8 @@ struct StripLayout {
 
 MATMILL_HD constexpr StripLayout strip_layout(const StripShape& shape, int k, int rows, int tokens, int warps) {
   const int groups = ceil_div(k, 128);
-  const int stride = groups * 16 * bits_of(shape.operands.x) + 64;  // two tokens are read at once, from other banks
+  const int stride =
+      groups * 16 * bits_of(staged_type(shape.operands)) + 64;  // two tokens are read at once, from other banks
   const int end = rows * stride + (shape.operands.scales_token_blocks() ? round_up(rows * groups * 4, 16) : 0);
   const int sum_bytes = warps * tokens * shape.partial_floats() * 4;
   const int partial_sums = sum_bytes > 4096 ? 0 : end;

@@ -195,7 +195,7 @@ class Strips {
     const float* const group_scales[2] = {staged.group_scales(staged_row(lane % 4 * 2)),
                                           staged.group_scales(staged_row(lane % 4 * 2 + 1))};
     Sums sums = {};
-    if constexpr (!kOperands.scales_result()) {
+    if constexpr (!kOperands.scales_result() && !kScalesRows) {
       MATMILL_UNROLL
       for (int i = 0; i < 4 * kStrips; ++i) sums[i / 4][i % 4] = ending.biases[i / 4][i / 2 % 2];
     }
@@ -234,6 +234,7 @@ class Strips {
         float sum = sums[i / 2][i % 2 * 2 + which];
         if constexpr (kOperands.scales_result())
           sum = exact_fma(exact_mul(sum, ending.scales[i / 2][i % 2]), factor, ending.biases[i / 2][i % 2]);
+        if constexpr (kOperands.w4a8()) sum = exact_fma(sum, factor, ending.biases[i / 2][i % 2]);
         to[8 * i] = kByToken ? exact_mul(sum, ending.gain) : sum;
       }
     }

@@ -22,6 +22,7 @@ enum class Data {
   ones,         ///< every value and scale is 1, and the result is exact
   single_one,   ///< the weight is zero but for one element
   every_scale,  ///< the rows of a weight run through its one-byte scale codes: for NVFP4, all 127 non-negative ones
+  far_scales,   ///< MXFP4: one group in each 128 columns is zero, under a scale up to 47 binades above the others
   exact_gates,  ///< a layer's gate and up weights, which with one_hot tokens make every intermediate a power of two
   one_hot,      ///< each row is zero but for a 1 or a 2
 };

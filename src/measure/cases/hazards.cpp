@@ -53,7 +53,7 @@ std::vector<Case> kernel_families(bool small) {
 std::vector<HazardKind> all_hazards() {
   std::vector<HazardKind> kinds;
   for (const auto more : {dense_hazards(), grouped_hazards(), epilogue_hazards(), variant_hazards(),
-                          few_token_hazards(), gradient_hazards()}) {
+                          few_token_hazards(), gradient_hazards(), w4a8_hazards()}) {
     kinds.insert(kinds.end(), more.begin(), more.end());
   }
   kinds.push_back({"kernel-families", kernel_families});

@@ -27,6 +27,7 @@ std::span<const HazardKind> epilogue_hazards();
 std::span<const HazardKind> variant_hazards();
 std::span<const HazardKind> few_token_hazards();
 std::span<const HazardKind> gradient_hazards();
+std::span<const HazardKind> w4a8_hazards();
 /// Those lists, and `kernel-families`.
 std::vector<HazardKind> all_hazards();
 

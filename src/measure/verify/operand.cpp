@@ -143,6 +143,7 @@ void Operand::fill(const Contents& contents) const {
   generate(device_, source, contents);
   quantize_from(source);
   if (contents.data == Data::every_scale) cycle_scale_codes();
+  if (contents.data == Data::far_scales && tensor_.encoding == Encoding::mxfp4) raise_scales_of_zeros();
   if (tensor_.tensor_scale_per_row) spread_tensor_scales();
 }
 
@@ -174,6 +175,25 @@ void Operand::cycle_scale_codes() const {
                                                                      : row % kE4m3ScaleCodes);
   }
   copy_and_wait(device_, tensor_.scales.data, codes.data(), codes.size());
+}
+
+void Operand::raise_scales_of_zeros() const {
+  constexpr int kGroupBytes = 16;
+  constexpr int kSlabGroups = 4;
+  constexpr int kMostBinades = 48;
+  std::vector<uint8_t> scales(span_bytes(tensor_.scales, scale_extents(tensor_)));
+  std::vector<uint8_t> codes(span_bytes(tensor_.values, extents_of(tensor_)));
+  copy_and_wait(device_, scales.data(), tensor_.scales.data, scales.size());
+  copy_and_wait(device_, codes.data(), tensor_.values.data, codes.size());
+  for (int64_t row = 0; row < tensor_.batches * tensor_.rows; ++row) {
+    for (int64_t group = row % kSlabGroups; group < tensor_.cols / (2 * kGroupBytes); group += kSlabGroups) {
+      // A step for every four rows and each slab, so that a warp's rows lie now within a limit and now across it.
+      scales[row * tensor_.scales.row_stride + group] += (row / 4 + group / kSlabGroups) % kMostBinades;
+      std::fill_n(&codes[row * tensor_.values.row_stride / 2 + group * kGroupBytes], kGroupBytes, 0);
+    }
+  }
+  copy_and_wait(device_, tensor_.scales.data, scales.data(), scales.size());
+  copy_and_wait(device_, tensor_.values.data, codes.data(), codes.size());
 }
 
 void Operand::spread_tensor_scales() const {

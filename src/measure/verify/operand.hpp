@@ -61,6 +61,7 @@ class Operand {
   void fill_with_ones() const;
   void spread_tensor_scales() const;
   void cycle_scale_codes() const;
+  void raise_scales_of_zeros() const;
 
   Device device_;
   Tensor tensor_;
