@@ -68,7 +68,9 @@ bool is_untried_on_mma(const Problem& product, const GpuInfo& gpu) {
   return gpu.compute_capability == kHopper && !is_w4a8(format_of(product));
 }
 
-bool is_untried_on_mma(const MoeProblem& layer, const GpuInfo& gpu) { return !mma::leads(layer, gpu); }
+bool is_untried_on_mma(const MoeProblem& layer, const GpuInfo& gpu) {
+  return !mma::leads(layer, gpu) && !is_w4a8(format_of(layer));
+}
 
 constexpr std::array kRegistry = {
     Registration{.backend = Backend::hopper,

@@ -61,7 +61,8 @@ std::string default_config(const Problem& problem, const GpuInfo& gpu = h100()) 
 TEST(HopperConfigs, EveryStreamConfigKeepsTheKernelsRules) {
   std::minstd_rand random(1);
   for (int round = 0; round < 2000; ++round) {
-    const Sizes sizes = random_sizes(random);
+    Sizes sizes = random_sizes(random);
+    if (round % 8 == 0) sizes.operands = {DType::e4m3, DType::e2m1, Encoding::mxfp4};
     std::vector<StreamConfig> configs = all_stream_configs(sizes);
     configs.push_back(sequential_stream_config(sizes));
     for (const StreamConfig& config : configs) {
@@ -72,6 +73,8 @@ TEST(HopperConfigs, EveryStreamConfigKeepsTheKernelsRules) {
       ASSERT_LE(config.stages, kernels::kMaxStreamStages);
       ASSERT_GT(config.stages, 0);
       ASSERT_EQ(config.stages % shape.k_groups, 0);
+      // A warpgroup may hold one stage while it waits for its next.
+      ASSERT_GE(config.stages, std::min<int64_t>(2 * shape.k_groups, ceil_div(total, config.split)));
       ASSERT_LE(config.split, total);
       ASSERT_GE(shape.blocks_per_sm, 1);
       const int64_t token_tiles = stream_launch(config, sizes).grid[1];

@@ -47,7 +47,8 @@ void emulate_strips(const StripLaunch& launch, const StripParams& params) {
   emulate_any<Operands{bf16, bf16}, Operands{e4m3, e4m3, Encoding::fp8_row}, Operands{e4m3, e4m3, Encoding::fp8_block},
               Operands{bf16, e4m3, Encoding::fp8_block}, Operands{bf16, u4, Encoding::int4, bf16, 128},
               Operands{f16, u4, Encoding::int4, f16, 32, true}, Operands{bf16, e2m1, Encoding::nvfp4},
-              Operands{bf16, e2m1, Encoding::mxfp4}>(launch, params);
+              Operands{bf16, e2m1, Encoding::mxfp4}, Operands{e4m3, u4, Encoding::int4, bf16, 32, true}>(launch,
+                                                                                                         params);
 }
 
 StripConfig config_of(const StripSizes& sizes, int capacity, int teams, int parts) {
@@ -64,6 +65,7 @@ std::vector<Case> in_every_format(const std::function<Case(Format)>& make) {
   cases.push_back(with(make(Format::fp8_a16), [](Case& c) { c.w_encoding = Encoding::fp8_block; }));
   cases.push_back(with(make(Format::int4),
                        [](Case& c) { c.activation_type = DType::f16, c.group_size = 32, c.asymmetric = true; }));
+  cases.push_back(with(make(Format::int4_a8), [](Case& c) { c.group_size = 32, c.asymmetric = true; }));
   for (Case& spec : cases) spec.data = measure::Data::varied;
   return cases;
 }

@@ -76,6 +76,16 @@ TEST(TileKernel, KeepsTheOuterScaleOfTokensThatWereDecodedFirst) {
       with(dense_case(Format::nvfp4, 5, 40, 96), [](Case& c) { c.batches = 2, c.bias_type = f32; }));
 }
 
+TEST(TileKernel, RoundsNoFourBitWeightThatMeetsFp8Tokens) {
+  constexpr auto kExact = kernels::Operands{e4m3, u4, Encoding::int4, bf16, 32, true}.with_widened_x();
+  const auto base = [](Format format) {
+    return with(dense_case(format, 9, 70, 304), [](Case& c) { c.out_type = c.bias_type.emplace(f32); });
+  };
+  expect_right<TileShape{kExact, 16, 128}>(
+      with(base(Format::int4_a8), [](Case& c) { c.group_size = 32, c.asymmetric = true; }));
+  expect_right<TileShape{{bf16, e2m1, Encoding::mxfp4}, 32, 128}>(base(Format::mxfp4_a8));
+}
+
 TEST(TileKernel, ScalesFp8SumsByTensorRowOrBlock) {
   for (const Format format : {Format::fp8_tensor, Format::fp8_row})
     expect_right<TileShape{{e4m3, e4m3, Encoding::fp8_row}, 16, 128}>(ragged(format, 11, 70, 304));

@@ -81,7 +81,7 @@ bool beats_cublaslt(const Problem& product, const GpuInfo& gpu) {
   // Where cuBLASLt has no kernel for a format, it first decodes all of the weight. That is worth it once the time of
   // the product counts for more: soon on a card whose fastest instruction is not mma.sync, and late on the others.
   if (gpu.compute_capability >= kHopper && gpu.compute_capability < 120) return m <= 256;
-  if (!multiplies_in_fp8(format)) return m <= 4096;
+  if (!multiplies_in_fp8(format) || is_w4a8(format)) return m <= 4096;
   if (gpu.compute_capability < 89) return m <= 256;  // every warp widens the tokens
   return format == Format::fp8_block || m <= 64;
 }

@@ -108,7 +108,7 @@ std::string tile_refusal(const Problem& problem) {
   const Tensor& w = problem.w;
   if (quantizes_x(problem)) return "only strips quantize x";
   const Format format = format_of(problem);
-  if (x.values.type == DType::f32 || is_w4a8(format) || w.encoding == Encoding::fp8_group) {
+  if (x.values.type == DType::f32 || w.encoding == Encoding::fp8_group) {
     return text("there is no kernel for {} with {} weights", name(format), name(w.encoding));
   }
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
@@ -145,6 +145,7 @@ TileSizes tile_sizes_of(const Problem& problem, double share) {
                      .invariant = problem.options.batch_invariant,
                      .may_split = !problem.groups.divides_k,
                      .limits_sms = problem.options.max_sms > 0};
+  if (sizes.operands.w4a8()) sizes.operands = sizes.operands.with_widened_x();
   sizes.operands.invariant = false;  // these tiles all round alike
   if (groups.kind == IndexKind::masked) {
     sizes.rows = ceil_div(sizes.rows, 4);  // a capacity is meant for the worst case

@@ -68,7 +68,7 @@ class TileOutput {
   using Warp = TileWarp<kShape>;
   using Writer = RowWriter<RowContent::activated>;
   /// An x that was decoded first may have an outer scale. FP8 tokens take theirs in the main loop.
-  static constexpr bool kScalesTokens = has_tensor_scale(kShape.operands.encoding);
+  static constexpr bool kScalesTokens = is_e2m1(kShape.operands.encoding) || kShape.operands.exact;
   static constexpr int kOwnColumns = 2 * kWarpStrips;
   static constexpr int kStaged = kShape.staged_tokens();
   static constexpr DType kUsualType = kShape.in_fp8() ? DType::bf16 : kShape.operands.x;

@@ -12,7 +12,8 @@ namespace matmill::kernels {
 template <TileShape kShape>
 struct WeightFragments {
   uint32_t words[kWarpStrips][kShape.pass_steps()][4];
-  float scales[kWarpStrips];  ///< FP8 products with block scales
+  float scales[kWarpStrips];         ///< FP8 products with block scales
+  float row_scales[kWarpStrips][2];  ///< int4 that must stay exact
 };
 
 /// A run is half a slab. A lane copies the very codes that it decodes, so neither step has a bank conflict.
@@ -92,9 +93,14 @@ class PackedWeights {
 
   MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t /*slot*/, int pass) const {
     MATMILL_UNROLL
-    for (int strip = 0; strip < kWarpStrips; ++strip)
-      decode_steps<false>(fragments.words[strip], packed_decoder<kOperands, kDecodedAs>(shares_[strip]),
-                          pass * kShape.pass_steps());
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      const auto decoder = packed_decoder<kOperands, kDecodedAs>(shares_[strip]);
+      decode_steps<false>(fragments.words[strip], decoder, pass * kShape.pass_steps());
+      if constexpr (kOperands.exact) {
+        MATMILL_UNROLL
+        for (int row = 0; row < 2; ++row) fragments.row_scales[strip][row] = decoder.scale(row, pass);
+      }
+    }
   }
 
  private:

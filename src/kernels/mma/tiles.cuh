@@ -149,6 +149,7 @@ class Tiles {
   }
 
   /// The FP8 instruction keeps fewer bits than float32 has, so its sums are promoted at once, and scaled on the way.
+  /// Those of int4 that must stay exact are scaled alike.
   static MATMILL_DEVICE void add_turn(float (*sums)[kWarpStrips][4], const WeightFragments<kShape>& weights,
                                       const Fragments& tokens) {
     float fresh[Fragments::kCount][kWarpStrips][4] = {};
@@ -162,15 +163,17 @@ class Tiles {
         add_fp8_product<kOperands.w, kOperands.x>(fresh[fragment][strip], weights.words[strip][step], words[0],
                                                   words[1]);
       } else {
-        add_product<kOperands.x, true>(sums[fragment][strip], weights.words[strip][step], words[0], words[1]);
+        add_product<kOperands.x, true>((kOperands.exact ? fresh : sums)[fragment][strip], weights.words[strip][step],
+                                       words[0], words[1]);
       }
     }
-    if constexpr (kShape.in_fp8()) {
+    if constexpr (kShape.in_fp8() || kOperands.exact) {
       MATMILL_UNROLL
       for (int i = 0; i < 4 * Fragments::kCount * kWarpStrips; ++i) {
         const int strip = i / 4 % kWarpStrips;
         const int fragment = i / (4 * kWarpStrips);
-        float scale = bits_float(tokens.scales[fragment].word[i % 2]);
+        float scale =
+            kOperands.exact ? weights.row_scales[strip][i / 2 % 2] : bits_float(tokens.scales[fragment].word[i % 2]);
         if constexpr (kOperands.scales_slabs()) scale = exact_mul(scale, weights.scales[strip]);
         sums[fragment][strip][i % 4] = exact_fma(fresh[fragment][strip][i % 4], scale, sums[fragment][strip][i % 4]);
       }
