@@ -18,12 +18,13 @@ class ResultScales {
   /// `row_of` maps each of the tile's tokens, real or not, to a row of x.
   template <class RowOf>
   MATMILL_DEVICE ResultScales(const Epilogue& epilogue, int x_batch, int w_batch, int warp_column, RowOf row_of) {
-    if constexpr (kOperands.scales_result()) {
-      MATMILL_UNROLL
-      for (int i = 0; i < 2; ++i)
-        column_[i] = read_row_scale(epilogue.column_scale, w_batch, readable_column(epilogue, warp_column, i));
-    }
     if constexpr (kScales) {
+      MATMILL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        column_[i] = kOperands.w4a8()
+                         ? kW4a8Deficit
+                         : read_row_scale(epilogue.column_scale, w_batch, readable_column(epilogue, warp_column, i));
+      }
       MATMILL_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
         token_[i] = 1;
@@ -54,7 +55,7 @@ class ResultScales {
   static constexpr float kW4a8Deficit = is_integer(kOperands.encoding) ? 512 : 1;  ///< see Int4AsFp8
   static constexpr int kPerLane = ceil_div(kTokens, kWarpSize);
 
-  float column_[2] = {kW4a8Deficit, kW4a8Deficit};
+  float column_[2];
   float token_[kPerLane];
 };
 
