@@ -28,6 +28,8 @@ Checkpoint::Checkpoint(const std::vector<NamedArray>& arrays, const std::string&
     require(stored.emplace(array.name, StoredArray{array.dtype, array.shape, size, copy_to, ""}).second,
             "two arrays are named {}", array.name);
   }
+  require(quantization_config.size() <= Json::kMostBytes, "the quantization config has {} bytes; the limit is 100 MB",
+          quantization_config.size());
   const std::string origin = "the checkpoint in memory";
   const Json config =
       quantization_config.empty() ? Json() : Json::parse(quantization_config, "the quantization config");

@@ -1,6 +1,7 @@
 // `matmill quantize`, read back through the public API.
 #include <sys/stat.h>
 
+#include <filesystem>
 #include <limits>
 
 #include "checkpoint/write/pending_folder.hpp"
@@ -106,6 +107,12 @@ TEST_F(QuantizeCommand, AFailureLeavesNothingBehind) {
   values.set(0, 5, 5, std::numeric_limits<float>::quiet_NaN());
   write_shard("b", {"layers.0.k_proj.weight", "layers.0.gate.weight"});
   expect_refusal(line("int4"), Exit::bad_usage, "k_proj.weight holds NaN");
+  EXPECT_THAT(outputs.list(), ElementsAre());
+}
+
+TEST_F(QuantizeCommand, AFileTooLargeToCopyIsRefusedBeforeTheWork) {
+  std::filesystem::resize_file(model / "tokenizer.json", (1 << 30) + 1);
+  expect_refusal(line("int4"), Exit::bad_usage, "tokenizer.json is larger than 1 GiB");
   EXPECT_THAT(outputs.list(), ElementsAre());
 }
 

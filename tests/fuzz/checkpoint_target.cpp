@@ -1,9 +1,11 @@
 // Checkpoints whose container is always whole, so that the damage reaches the layouts.
 #include <cstdlib>
 #include <filesystem>
+#include <list>
 #include <sstream>
 
 #include "checkpoint/model_files.hpp"
+#include "checkpoint/safetensors.hpp"
 #include "cli/command.hpp"
 #include "core/text.hpp"
 #include "core/text_file.hpp"
@@ -55,8 +57,7 @@ std::string saved_model(std::string_view input) {
   return lines[1].empty() ? shard : saved(checkpoint::kIndexName, lines[1]);
 }
 
-void decode_all(const std::string& path) {
-  const Checkpoint checkpoint(path);
+void decode_all(const Checkpoint& checkpoint) {
   for (const std::string& name : checkpoint.names()) {
     const LoadedWeight loaded = checkpoint.load(name);
     const Tensor& weight = loaded.tensor;
@@ -66,20 +67,35 @@ void decode_all(const std::string& path) {
   }
 }
 
+/// As an engine would hand them over.
+void decode_from_memory(const Json& config) {
+  std::list<std::string> contents;
+  std::vector<NamedArray> arrays;
+  for (const auto& [name, array] : checkpoint::open_safetensors(scratch("shard")))
+    arrays.push_back({name, array.dtype, array.shape, contents.emplace_back(array.bytes()).data()});
+  decode_all(Checkpoint(arrays, config["quantization_config"].dump()));
+}
+
+/// Beside the model's own settings, the config may have `quantize` and `layers` for the command's flags, and `code` for
+/// the text of a file own.py.
 void load_and_quantize(std::string_view input) {
   cli::QuantizeModelOptions options;
   options.model_path = saved_model(input);
-  decode_all(options.model_path);
-  const Json format = Json::read(scratch("config.json"))["quantize"];
-  if (format.is_null()) return;
-  options.format = format.string();
+  const Json config = Json::read(scratch("config.json"));
+  if (input.size() % 2 == 0) decode_from_memory(config);
+  decode_all(Checkpoint(options.model_path));
+  if (config["quantize"].is_null()) return;
+  options.format = config["quantize"].string();
+  options.layer_formats = split(config["layers"].string_or(""), ",");
+  saved("own.py", config["code"].string_or(""));
+  saved("tokenizer_config.json", config.dump());
   options.output_path = scratch("quantized");
   options.selection.device = "cpu";
   std::filesystem::remove_all(options.output_path);
   std::ostringstream shown;
   cli::Console console(shown, shown, false);
   cli::run_quantize(options, console);
-  decode_all(options.output_path);
+  decode_all(Checkpoint(options.output_path));
 }
 
 std::string plain_seed() {
@@ -88,6 +104,15 @@ std::string plain_seed() {
             0.q_proj.weight BF16 3 32 =16256 0
             0.k_proj.weight F16 1 128 =1
             norm F32 4)";
+}
+
+std::string fp8_model_seed() {
+  return R"json({"quantize": "int4", "layers": "*up_proj=mxfp8", "quantization_config": {"quant_method": "fp8"},)json"
+         R"json( "auto_map": {"A": ["own.B", null]}, "code": "from .own import (a, b)\nfrom . import own"}
+
+            0.up_proj.weight F8_E4M3 2 32 =56
+            0.up_proj.weight_scale F32 =0x3F800000
+            0.o_proj.weight BF16 2 64 =16256)json";
 }
 
 std::string seed(const char* quantization, const char* arrays) {
@@ -100,7 +125,12 @@ Target checkpoint_target() {
   return {
       "checkpoint",
       load_and_quantize,
-      {plain_seed(),
+      {plain_seed(), fp8_model_seed(),
+       seed(R"("quant_method": "mxfp8")", "a.weight F8_E4M3 2 64 =56\na.weight_scale U8 2 2 =127"),
+       seed(R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}})",
+            "a.weight F8_E4M3 2 16 =56\na.weight_scale F32 =0x3F800000\na.input_scale F32 =0x3F800000"),
+       seed(R"("quant_method": "gptq", "bits": 4, "group_size": 64, "dynamic": {"+:a": {"group_size": 32}, "-:b": {}})",
+            "a.qweight I32 8 8 =99\na.scales F16 2 8 =15360\na.qzeros I32 2 1 =0x77777777\na.g_idx I32 64 =0 1"),
        seed(R"("quant_method": "fp8", "weight_block_size": [128, 128])",
             "a.weight F8_E4M3 2 130 =56\na.weight_scale_inv F32 1 2\nb.weight F8_E5M2 2 3\nb.weight_scale BF16 2 1"),
        seed(R"("quant_algo": "NVFP4")", "a.weight U8 2 8 =33\na.weight_scale F8_E4M3 2 1 =56\na.weight_scale_2 F32"),

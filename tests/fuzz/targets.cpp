@@ -107,7 +107,9 @@ void read_report(std::string_view input) {
   ensure(to_csv(report::read_report(again)) == to_csv(report), "a report survives saving");
   std::ostringstream shown;
   cli::Console console(shown, shown, false);
-  cli::run_compare({path, again, "3%"}, console);
+  cli::run_compare({path, again, "3%", scratch("changes.json"), scratch("changes.md")}, console);
+  const std::string page = to_html(report);
+  ensure(page.find("<x>") == std::string::npos, "text stays text on the page");
 }
 
 std::string report_seed() {
@@ -116,6 +118,7 @@ std::string report_seed() {
   report.roofline["bytes"] = 1e9;
   report.steps.push_back({"bf16", 1, false, 2.0, 3.0, 4096, "a head"});
   report::ResultRow& row = report.results.emplace_back();
+  row.label = "<x>";
   row.m = row.n = row.k = 8;
   row.group_rows = {3, 5};
   row.chosen = true;
@@ -180,6 +183,9 @@ std::vector<Target> all_targets() {
         model_seed(R"("kv_lora_rank": 64, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16,)"
                    R"( "v_head_dim": 16, "n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2,)"
                    R"( "first_k_dense_replace": 1, "moe_layer_freq": [0, 1], "mlp_only_layers": [0])"),
+        model_seed(
+            R"("quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": true})"),
+        model_seed(R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})"),
         R"({"vision_config": {}, "text_config": )" +
             model_seed(R"("num_experts": 4, "experts_per_token": 2, "shared_expert_intermediate_size": 64)") + "}"}},
       {"problems",
@@ -189,6 +195,11 @@ std::vector<Target> all_targets() {
         "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e5m2_Half_TN,tn_32_8_16_ld_16_16_32_rw_1_bias_BFloat16", kEntrySeed,
         recorded_seed("bf16 n=64 k=64 x=bf16 w=bf16 out=bf16 grouping=offsets experts=4 bias=f32 activation=swiglu"),
         recorded_seed("bf16 n=64 k=64 x=bf16 w=bf16 out=bf16 layer experts=4 top-k=2 global-experts=8"),
+        recorded_seed("fp8-row n=64 k=64 x=bf16 w=e4m3 w.encoding=fp8-row out=bf16 quantize-x static-scales"),
+        recorded_seed("bf16 n=64 k=64 x=bf16 w=bf16 out=bf16 weight-gradient grouping=ends experts=4 accumulate"),
+        recorded_seed("bf16 n=64 k=64 x=bf16 w=bf16 out=bf16 layer experts=4 top-k=2 bias=bf16 swiglu-parameters "
+                      "weights-on-input"),
+        recorded_seed("bf16 n=64 k=64 x=bf16 w=bf16 out=bf16 layer experts=4 top-k=2 backward-pass"),
         recorded_seed("int4 n=8 k=64 x=f16 x.transposed x.padding=2 x.alignment=4 w=u4 w.encoding=int4 group=32 "
                       "asymmetric w.packed out=f32 max-sms=8 batches=2 w.broadcast accumulate")}},
       {"routing", read_routing, {"# rows\r\n3\r\n0\r\n1.2e+01\r\n", "[3, 0,\n 12]", "\"3\";\"0\";"}},

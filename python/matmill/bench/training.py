@@ -34,7 +34,9 @@ def _layer_shape(text: str) -> LayerShape:
 def _parser() -> argparse.ArgumentParser:
     parser = new_parser("matmill.bench.training", __doc__)
     task = parser.add_mutually_exclusive_group(required=True)
-    task.add_argument("text", type=Path, nargs="?", help="a file whose bytes are the tokens; a tenth is held out")
+    task.add_argument(
+        "text", type=Path, nargs="?", help="a file whose first 128 MiB are the tokens; a tenth is held out"
+    )
     task.add_argument(
         "--layer",
         type=_layer_shape,
@@ -89,7 +91,8 @@ def _config(transformers: Any, kind: str, options: argparse.Namespace) -> Any:
 
 def _train(parser: argparse.ArgumentParser, options: argparse.Namespace, device: torch.device) -> list[dict[str, Any]]:
     try:
-        text = bytearray(options.text.read_bytes())
+        with options.text.open("rb") as file:
+            text = bytearray(file.read(1 << 27))
     except OSError as error:
         parser.error(f"cannot read {options.text}: {error}")
     if len(text) // 10 <= options.context:

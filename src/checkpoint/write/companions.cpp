@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "core/parse.hpp"
+#include "core/text.hpp"
 #include "core/text_file.hpp"
 
 namespace matmill::checkpoint {
@@ -65,6 +66,10 @@ class Search {
         if (folder.empty() && is_the_models && !name.starts_with('.')) add_folder(name);
         found.others.insert(name + '/');
       } else if (entry.is_regular_file(unreadable) && is_wanted(name)) {
+        constexpr std::uintmax_t kMostBytes = 1 << 30;  // each is copied through memory
+        require(entry.file_size() <= kMostBytes,
+                "{} is larger than 1 GiB, the limit for a file that is copied with a model; move it out of the folder",
+                entry.path().string());
         found.wanted.insert(name);
         if (is_config(name)) add_named_code(Json::read(entry.path()));
       } else {
