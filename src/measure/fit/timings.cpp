@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -65,7 +66,7 @@ std::vector<LabelledTime> timings_of(std::vector<const report::ResultRow*> rows,
   std::map<std::string, std::string> labels;
   for (const hopper::DenseConfig& config : hopper::dense_shortlist(sizes)) labels[name_of(config)] = label_of(config);
   const report::ResultRow* fastest = std::ranges::min(rows, {}, &report::ResultRow::time_us);
-  std::ranges::stable_partition(rows, &report::ResultRow::chosen);
+  std::stable_partition(rows.begin(), rows.end(), std::mem_fn(&report::ResultRow::chosen));
   std::vector<LabelledTime> timings;
   for (const report::ResultRow* row : rows) {
     const bool is_rival = row->backend == name(Backend::cublaslt) && row->config.find(" #0 ") != std::string::npos;
