@@ -44,8 +44,7 @@ Equations equations_at(const Vector& values, const Vector& residuals, const Resi
 }
 
 /// By elimination, which needs no pivoting since the curvature is positive definite.
-Vector solved(Equations equations) {
-  auto& [curvature, slope] = equations;
+Vector solved(std::vector<Vector> curvature, Vector slope) {
   const std::size_t count = slope.size();
   for (std::size_t pivot = 0; pivot < count; ++pivot) {
     for (std::size_t i = 0; i < count; ++i) {
@@ -65,7 +64,7 @@ Vector stepped(std::span<const Unknown> unknowns, Vector values, Equations equat
     const bool presses_on_bound = values[i] == (equations.slope[i] > 0 ? unknowns[i].least : unknowns[i].most);
     equations.curvature[i][i] += presses_on_bound ? kPinned : damping;
   }
-  const Vector step = solved(std::move(equations));
+  const Vector step = solved(std::move(equations.curvature), std::move(equations.slope));
   for (std::size_t i = 0; i < values.size(); ++i) {
     const double scaled = step[i] > 0 ? values[i] * (1 + step[i]) : values[i] / (1 - step[i]);
     values[i] = std::clamp(*number_in<double>(text("{:.4g}", scaled)), unknowns[i].least, unknowns[i].most);
