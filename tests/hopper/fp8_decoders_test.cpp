@@ -79,7 +79,7 @@ TEST(Fp8Decoders, Mxfp4IsExactUnlessItSaysThatScalesLieTooFarApart) {
 }
 
 TEST(Fp8Decoders, AnMxfp4ScaleOf255MakesOnlyItsRowNan) {
-  const Mxfp4AsFp8 decoder({{0x7F7F7F7F, 0x7FFF7F7F}});
+  const Mxfp4AsFp8 decoder(Words<2>{{0x7F7F7F7F, 0x7FFF7F7F}});
   EXPECT_TRUE(std::isnan(decoder.scale(0)));
   EXPECT_FALSE(std::isnan(decoder.scale(1)));
 }

@@ -18,7 +18,7 @@ constexpr int kReservedBytes = 1024;  // by each block, of its SM's shared memor
 
 /// Tokens and columns.
 std::vector<std::pair<int, int>> tile_sizes(const kernels::Operands& operands) {
-  if (operands.exact) return {{16, 64}, {16, 128}, {32, 128}, {64, 128}, {64, 256}};  // scaling sums takes registers
+  if (operands.exact) return {{16, 64}, {16, 128}, {64, 128}, {64, 256}};  // scaling sums takes registers
   if (operands.weight_only()) return {{16, 64}, {16, 128}, {32, 128}, {64, 128}, {128, 128}, {128, 256}};
   // Promoting FP8 sums leaves no registers for more tokens. A gate with a quantized output needs 256 columns.
   if (bits_of(operands.x) == 8) return {{16, 128}, {16, 256}, {32, 128}, {64, 128}, {64, 256}};
