@@ -13,6 +13,8 @@ struct Machine {
   int driver_version = 13000;
   std::size_t cublaslt_version = 130100;
   int compute_capability = 90;
+  int sm_count = 132;
+  int l2_mib = 50;
   std::size_t memory_bytes = std::size_t{80} << 30;  ///< of each card
 };
 
