@@ -43,7 +43,8 @@ void expect_launchable(const StripSizes& sizes) {
     EXPECT_LE(strip_layout(config, sizes).bytes, sizes.most_shared_bytes) << config.name();
     EXPECT_LE(config.teams * config.parts, config.shape.most_warps()) << config.name();
     EXPECT_GE(std::min({config.capacity, config.teams, config.parts}), 1) << config.name();
-    const std::vector<kernels::StripShape> listed = default_strip_shapes(sizes.operands, sizes.role);
+    const std::vector<kernels::StripShape> listed =
+        default_strip_shapes(sizes.operands, sizes.role, sizes.compute_capability);
     EXPECT_EQ(std::ranges::count(listed, strip_kernel(config.shape), strip_kernel), 1) << config.name();
   }
 }

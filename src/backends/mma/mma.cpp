@@ -100,7 +100,7 @@ std::vector<KernelSpec> default_kernels(int compute_capability) {
   for (const kernels::Operands& operands : common_operands()) {
     for (const auto role : {dense, by_expert, by_token}) {
       if (role == dense && !operands.weight_only()) continue;
-      for (const kernels::StripShape& shape : default_strip_shapes(operands, role))
+      for (const kernels::StripShape& shape : default_strip_shapes(operands, role, compute_capability))
         specs.push_back(strip_kernel(shape));
     }
     // Tiles are large, so only those of the commonest checkpoints ship, and none where they are never the default.

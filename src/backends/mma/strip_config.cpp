@@ -24,6 +24,18 @@ StripShape usual_shape(const kernels::Operands& operands, StripRole role) {
   return {operands, role, 1, 2, has_few_scales ? 32 : 24};
 }
 
+/// Code for Ada and Blackwell needs a few more registers, and the tightest shapes would spill.
+StripShape usual_shape(const kernels::Operands& operands, StripRole role, int compute_capability) {
+  StripShape shape = usual_shape(operands, role);
+  if (compute_capability < 89 || compute_capability == kHopper) return shape;
+  if (compute_capability >= 120 && operands.encoding == Encoding::nvfp4 && shape.strips == 2)
+    return {operands, role, 2, 2, 8};
+  shape.warps_per_sm = 16;
+  const bool decodes_most = operands.encoding == Encoding::nvfp4 || operands.encoding == Encoding::mxfp8;
+  if (role == StripRole::dense && decodes_most && compute_capability > kHopper) shape.depth = 1;
+  return shape;
+}
+
 /// For a block that has an SM to itself.
 StripShape deep_shape(const kernels::Operands& operands, StripRole role) { return {operands, role, 1, 2, 16}; }
 
@@ -51,7 +63,7 @@ StripConfig arranged(const StripShape& shape, const StripSizes& sizes, int warps
 }
 
 StripConfig default_by_token(const StripSizes& sizes) {
-  const StripShape shape = usual_shape(sizes.operands, sizes.role);
+  const StripShape shape = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
   const int64_t blocks = sizes.tokens * ceil_div(sizes.width, shape.tile_rows());
   const bool has_long_k = sizes.steps() * sizes.top_k >= 3 * kernels::kMostStripWarps;
   if (sizes.operands.packed()) return arranged(shape, sizes, has_long_k && blocks <= 2 * sizes.sm_count ? 16 : 8, 0);
@@ -61,7 +73,7 @@ StripConfig default_by_token(const StripSizes& sizes) {
 
 /// The fewer the tiles and the longer k, the more warps share one.
 StripConfig default_by_tile(const StripSizes& sizes) {
-  const StripShape shape = usual_shape(sizes.operands, sizes.role);
+  const StripShape shape = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
   const int64_t tiles =
       std::min(sizes.pairs(), sizes.experts) * sizes.width * (sizes.gated ? 2 : 1) / shape.tile_rows();
   const int most = shape.most_warps();
@@ -106,9 +118,11 @@ kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& s
                                config.teams * config.parts);
 }
 
-std::vector<StripShape> default_strip_shapes(const kernels::Operands& operands, StripRole role) {
-  if (role != StripRole::by_token || operands.packed()) return {usual_shape(operands, role)};
-  return {usual_shape(operands, role), deep_shape(operands, role)};
+std::vector<StripShape> default_strip_shapes(const kernels::Operands& operands, StripRole role,
+                                             int compute_capability) {
+  const StripShape usual = usual_shape(operands, role, compute_capability);
+  if (role != StripRole::by_token || operands.packed()) return {usual};
+  return {usual, deep_shape(operands, role)};
 }
 
 std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all) {
@@ -116,7 +130,7 @@ std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all) {
   if (!fits(best, sizes)) return {};
   std::vector<StripConfig> configs = {best};
   if (!all) return configs;
-  for (const StripShape& shape : default_strip_shapes(sizes.operands, sizes.role)) {
+  for (const StripShape& shape : default_strip_shapes(sizes.operands, sizes.role, sizes.compute_capability)) {
     for (const auto& [warps, parts] : {std::pair{4, 1}, {4, 2}, {4, 4}, {8, 2}, {8, 4}, {8, 8}, {16, 16}}) {
       const StripConfig other = arranged(shape, sizes, warps, parts);
       if (fits(other, sizes) && std::ranges::count(configs, other.name(), &StripConfig::name) == 0)

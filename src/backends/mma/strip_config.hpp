@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/mma/strip_params.cuh"
+#include "runtime/gpu.hpp"
 #include "runtime/kernel.hpp"
 
 namespace matmill::mma {
@@ -23,6 +24,7 @@ struct StripSizes {
   int64_t k = 0;
   int sm_count = 0;
   int most_shared_bytes = 0;
+  int compute_capability = kHopper;
 
   [[nodiscard]] int64_t pairs() const { return tokens * top_k; }
   [[nodiscard]] int steps() const { return static_cast<int>(ceil_div(k, operands.block_depth())); }
@@ -45,7 +47,8 @@ std::array<unsigned, 3> strip_grid(const StripConfig& config, const StripSizes& 
 kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& sizes);
 
 /// The shapes that a default can have.
-std::vector<kernels::StripShape> default_strip_shapes(const kernels::Operands& operands, kernels::StripRole role);
+std::vector<kernels::StripShape> default_strip_shapes(const kernels::Operands& operands, kernels::StripRole role,
+                                                      int compute_capability);
 
 /// The default first. Empty if a block cannot hold its tokens.
 std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all);

@@ -86,7 +86,8 @@ StripSizes sizes_of(const Problem& problem, const GpuInfo& gpu) {
           .width = problem.out.cols,
           .k = problem.w.cols,
           .sm_count = gpu.sm_count,
-          .most_shared_bytes = most_shared_bytes(gpu)};
+          .most_shared_bytes = most_shared_bytes(gpu),
+          .compute_capability = gpu.compute_capability};
 }
 
 StripLaunch::StripLaunch(const StripSizes& sizes, const StripConfig& config)
