@@ -86,6 +86,11 @@ TEST(TileKernel, RoundsNoFourBitWeightThatMeetsFp8Tokens) {
   expect_right<TileShape{{bf16, e2m1, Encoding::mxfp4}, 32, 128}>(base(Format::mxfp4_a8));
 }
 
+TEST(TileKernel, ScalesTheSumsOfEachGroupWhereInt4MustStayExact) {
+  expect_right<TileShape{Operands{e4m3, u4, Encoding::int4, bf16, 32}.with_widened_x(), 16, 128}>(
+      with(dense_case(Format::int4_a8, 5, 40, 288), [](Case& c) { c.group_size = 32; }));
+}
+
 TEST(TileKernel, ScalesFp8SumsByTensorRowOrBlock) {
   for (const Format format : {Format::fp8_tensor, Format::fp8_row})
     expect_right<TileShape{{e4m3, e4m3, Encoding::fp8_row}, 16, 128}>(ragged(format, 11, 70, 304));
@@ -144,12 +149,14 @@ TEST(TileKernel, NumbersTheTilesOfSeveralBands) {
   expect_right<TileShape{kBf16, 16, 128}>(dense_case(Format::bf16, 150, 136, 8));
 }
 
-TEST(TileKernel, TakesTheTransposedOperandsOfTraining) {
+TEST(TileKernel, TakesTheGradientsOfExperts) {
   const std::vector<int32_t> rows = {3, 0, 70};
   expect_right<TileShape{{.w_transposed = true}, 32, 128}>(with(
       measure::grouped_case(Format::bf16, Grouping::offsets, rows, 40, 72), [](Case& c) { c.w.transposed = true; }));
   expect_right<TileShape{{.x_transposed = true, .w_transposed = true}, 64, 128}>(
       measure::weight_gradient_case(Format::bf16, Grouping::offsets, rows, 40, 56, 2));
+  expect_right<TileShape{{e4m3, e4m3, Encoding::fp8_group}, 16, 128}>(
+      measure::weight_gradient_case(Format::fp8_block, Grouping::offsets, std::vector{3, 0, 130}, 12, 40));
 }
 
 TEST(TileKernel, AGatheredRowHasTheSameBitsInAnyInvariantTile) {

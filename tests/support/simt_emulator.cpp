@@ -210,6 +210,16 @@ void start_emulated_copy(uint32_t to, const void* from, int size, int real) {
   Grid::current->start_copy(to, from, size, real);
 }
 
+const Words<8>* emulated_matrix_rows(uint32_t row) {
+  const Words<4> own = in_shared<Words<4>>(row);
+  const uint32_t banks = 1U << row % kLineBytes / kChunkBytes;
+  const Words<8>* const rows = words_of_warp({{own.word[0], own.word[1], own.word[2], own.word[3], banks}});
+  for (int other = lane_index() / 8 * 8; other < lane_index(); ++other) {
+    if (rows[other].word[4] == banks) Grid::current->fault("two rows of a matrix lie in the same banks");
+  }
+  return rows;
+}
+
 void commit_copies() { Grid::current->commit_copies(); }
 void finish_emulated_copies(int pending_groups) { Grid::current->finish_copies(pending_groups); }
 

@@ -9,7 +9,8 @@
 namespace matmill {
 
 /// Throws std::logic_error for what would hang or fault on a card: a barrier or shuffle that some thread misses, a
-/// misaligned vector access, a copy that is never waited for, or a block that never waits for the previous kernel.
+/// misaligned vector access, a copy that is never waited for, or a block that never waits for the previous kernel. Also
+/// for a bank conflict in ldmatrix.
 void emulate_grid(std::int64_t blocks, int threads, const std::function<void()>& body, int rows = 1,
                   std::size_t shared_bytes = 0);
 

@@ -48,17 +48,21 @@ constexpr double kLaunchCycles = 3500;
 /// Of two units that work at the same time, though never perfectly so.
 double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) / 4; }
 
+/// Of a warp's main loop.
+double instructions_of(const TileShape& shape, const GpuInfo& gpu) {
+  if (!shape.in_fp8()) return (shape.operands.weight_only() ? 165 : 60) + 1.4 * shape.tokens;
+  return gpu.compute_capability < 89 ? 500 + 18.0 * shape.tokens : 100 + 4.0 * shape.tokens;
+}
+
 /// What the tensor cores, the instruction issue and L2 need.
 double stage_cycles(const TileShape& shape, const GpuInfo& gpu) {
   constexpr int kSchedulers = 4;
   constexpr double kCyclesPerInstruction = 1.4;
   const bool has_full_rate = gpu.compute_capability % 10 == 0 && gpu.compute_capability <= 100;
-  const bool widens_tokens = shape.in_fp8() && gpu.compute_capability < 89;
-  const double products = shape.tokens * (widens_tokens ? 2 : 1);
-  const double instructions = widens_tokens    ? 500 + 18.0 * shape.tokens
-                              : shape.in_fp8() ? 60 + 4.5 * shape.tokens
-                                               : (shape.operands.weight_only() ? 165 : 60) + 1.4 * shape.tokens;
-  const double of_warp = overlapped(products * (has_full_rate ? 8 : 16), instructions * kCyclesPerInstruction);
+  const bool multiplies_fp8_as_f16 = shape.in_fp8() && (has_full_rate || gpu.compute_capability < 89);
+  const double products = shape.tokens * (multiplies_fp8_as_f16 ? 2 : 1);
+  const double of_warp =
+      overlapped(products * (has_full_rate ? 8 : 16), instructions_of(shape, gpu) * kCyclesPerInstruction);
   return overlapped(of_warp * shape.warps() / kSchedulers, shape.stage_bytes() / kL2BytesPerCycle);
 }
 
@@ -81,7 +85,7 @@ double expected_cycles(const TileConfig& config, const TileSizes& sizes, const G
   // Filling the ring and writing the output, during which only another block on the SM can multiply.
   const double ends =
       std::ceil(waves / blocks_per_sm(shape, gpu.shared_bytes)) * (2000 + shape.tokens * shape.columns / 8.0);
-  const double sums = static_cast<double>(sizes.segments * sizes.rows) * static_cast<double>(sizes.n * config.splits);
+  const double sums = static_cast<double>(sizes.buffer_rows) * static_cast<double>(sizes.n * config.splits);
   const double second_launch = kLaunchCycles + 2 * sizeof(float) * sums / (kL2BytesPerCycle * gpu.sm_count);
   return overlapped(work, memory) + ends + (config.ends_apart(sizes) ? second_launch : 0);
 }

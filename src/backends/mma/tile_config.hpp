@@ -14,9 +14,10 @@ namespace matmill::mma {
 /// What the choice for one product depends on.
 struct TileSizes {
   kernels::Operands operands;
-  int64_t segments = 1;    ///< batches, or the experts that are expected to have rows
-  int64_t rows = 0;        ///< of each
-  bool rows_vary = false;  ///< so `rows` is a mean
+  int64_t segments = 1;     ///< batches, or the experts that are expected to have rows
+  int64_t rows = 0;         ///< of each
+  bool rows_vary = false;   ///< so `rows` is a mean
+  int64_t buffer_rows = 0;  ///< of the whole output, with or without an expert
   int64_t n = 0;
   int64_t k = 0;
   int least_fused_columns = 0;  ///< a narrower tile leaves the epilogue to a second launch

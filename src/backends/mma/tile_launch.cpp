@@ -107,16 +107,13 @@ std::string tile_refusal(const Problem& problem) {
   const Tensor& x = problem.x;
   const Tensor& w = problem.w;
   if (quantizes_x(problem)) return "only strips quantize x";
-  const Format format = format_of(problem);
-  if (x.values.type == DType::f32 || w.encoding == Encoding::fp8_group) {
-    return text("there is no kernel for {} with {} weights", name(format), name(w.encoding));
-  }
+  if (x.values.type == DType::f32) return "there is no kernel for float32 operands";
   if (is_empty(x) || is_empty(w)) return "an operand is empty";
   if (std::max({problem.out.rows, w.rows, w.cols}) >= kSizeLimit) return "m, n and k must be below 2^28";
   if (traits(w.encoding).packs && !w.packed) return text("{} weights must be packed first", name(w.encoding));
   const GroupIndex groups = output_groups(problem);
-  if (problem.groups.divides_k && !(is_transposed(x) && is_transposed(w)))
-    return "groups that divide k need 16-bit operands that are contiguous along m and n";
+  if (problem.groups.divides_k && w.encoding == Encoding::plain && !(is_transposed(x) && is_transposed(w)))
+    return "where groups divide k, 16-bit operands must be contiguous along m and n";
   if (is_transposed(x) && (groups.kind != IndexKind::none || w.encoding != Encoding::plain))
     return "x must be contiguous along k";
   // Overlapping offsets could give every segment all the rows.
@@ -139,6 +136,7 @@ TileSizes tile_sizes_of(const Problem& problem, double share) {
                      .segments = groups.experts,
                      .rows = groups.rows,
                      .rows_vary = groups.kind != IndexKind::none,
+                     .buffer_rows = problem.out.batches * problem.out.rows,
                      .n = problem.w.rows,
                      .k = problem.groups.divides_k ? ceil_div(problem.w.cols, groups.experts) : problem.w.cols,
                      .least_fused_columns = least_fused_columns(problem),
@@ -192,7 +190,8 @@ TileProduct::Params TileProduct::params(const Problem& problem, const Tensor& x,
                     .gather = gather,
                     .epilogue = epilogue_of(product),
                     .groups = groups,
-                    .ranges = problem.groups.divides_k ? k_ranges(problem).groups : GroupIndex{{}, nullptr, 1, k},
+                    .ranges = problem.groups.divides_k ? k_ranges(problem) : KRanges{{{}, nullptr, 1, k}, 1},
+                    .k = k,
                     .stages_per_split = ceil_div(ceil_div(k, config_.shape.stage_depth()), config_.splits),
                     .column_tiles = static_cast<uint32_t>(column_tiles(problem, config_.shape)),
                     .band = band_,

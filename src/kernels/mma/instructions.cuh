@@ -63,10 +63,10 @@ MATMILL_DEVICE Words<2> widen_four(uint32_t codes) {
 }
 
 /// Like add_product(), for 32 columns of FP8, four to a register. Cards without that instruction multiply the codes as
-/// f16.
+/// f16. On 9.0 and 10.0 the assembler would do the same, with more instructions.
 template <DType kWeights, DType kTokens>
 MATMILL_DEVICE void add_fp8_product(float (&sums)[4], const uint32_t (&weights)[4], uint32_t low, uint32_t high) {
-#if MATMILL_ARCH >= 890
+#if MATMILL_ARCH == 890 || MATMILL_ARCH >= 1200
   if constexpr (kWeights == DType::e4m3 && kTokens == DType::e4m3) MATMILL_MMA(volatile, "k32", "e4m3.e4m3");
   if constexpr (kWeights == DType::e4m3 && kTokens == DType::e5m2) MATMILL_MMA(volatile, "k32", "e4m3.e5m2");
   if constexpr (kWeights == DType::e5m2 && kTokens == DType::e4m3) MATMILL_MMA(volatile, "k32", "e5m2.e4m3");

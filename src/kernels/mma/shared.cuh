@@ -53,6 +53,8 @@ T& in_shared(uint32_t place) {
 void start_emulated_copy(uint32_t to, const void* from, int size, int real);
 void commit_copies();
 void finish_emulated_copies(int pending_groups);
+/// The chunk that each lane names.
+const Words<8>* emulated_matrix_rows(uint32_t row);
 
 #endif
 
@@ -123,8 +125,7 @@ MATMILL_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t row) {
   if constexpr (!kTransposed) MATMILL_LOAD("");
 #undef MATMILL_LOAD
 #else
-  const Words<4> own = in_shared<Words<4>>(row);
-  const Words<8>* const rows = words_of_warp({{own.word[0], own.word[1], own.word[2], own.word[3]}});
+  const Words<8>* const rows = emulated_matrix_rows(row);
   const int line = lane_index() / 4;
   const int word = lane_index() % 4;
   const auto in_column = [&](int i) { return rows[i].word[line / 2] >> line % 2 * 16 & 0xFFFFU; };

@@ -26,7 +26,7 @@ class TileOrder {
     const uint32_t height = lesser(p.band, stack.layers - first_of_band);
     const auto skipped = static_cast<int32_t>((first_of_band + in_band % height) * kShape.tokens);
     const auto [expert, first_row, rows] = stack.segment;
-    const Segment range = kShape.operands.x_transposed ? p.ranges.segment(expert) : Segment{0, 0, p.ranges.rows};
+    const Segment range = kShape.takes_ranges() ? p.ranges.range(expert) : Segment{0, 0, p.k};
     return {{{expert, first_row + skipped, lesser(rows - skipped, int{kShape.tokens})},
              static_cast<int>(in_band / height) * tile_width(kShape.columns, p.epilogue),
              range.first_row,

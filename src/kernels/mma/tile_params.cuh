@@ -38,16 +38,18 @@ struct TileShape {
   [[nodiscard]] MATMILL_HD constexpr int stage_depth() const { return teams() * run_depth(); }
   /// A lane has four neighbouring codes of an FP8 weight that it widens, and must take the same columns of the tokens.
   [[nodiscard]] MATMILL_HD constexpr bool widens_rows() const { return operands.weight_only() && !operands.packed(); }
-  /// The steps of one pass over the tokens. FP8 sums are promoted after each pass; otherwise a second step would only
-  /// have the assembler hold all tokens in registers at once.
-  [[nodiscard]] MATMILL_HD constexpr int pass_steps() const { return in_fp8() ? 2 : 1; }
+  /// Whether each row of the weight has a scale for every 128 columns, as in the FP8 gradient of a weight.
+  [[nodiscard]] MATMILL_HD constexpr bool scales_groups() const { return operands.encoding == Encoding::fp8_group; }
+  [[nodiscard]] MATMILL_HD constexpr bool scales_runs() const { return operands.scales_slabs() || scales_groups(); }
+  /// Whether groups may divide k.
+  [[nodiscard]] MATMILL_HD constexpr bool takes_ranges() const { return operands.x_transposed || scales_groups(); }
   /// The codes of one run of one row of the weight.
   [[nodiscard]] MATMILL_HD constexpr int run_bytes() const { return run_depth() * bits_of(operands.w) / 8; }
   /// A warp's scales in a stage. Packed ones come with their zero points, and for a whole slab.
   [[nodiscard]] MATMILL_HD constexpr int warp_scale_bytes() const {
     const packed::SlabLayout slab = operands.slab_layout();
     if (operands.packed()) return (slab.bytes() - slab.code_bytes) * kWarpRows / packed::kSlabRows;
-    return operands.scales_slabs() ? kChunkBytes : 0;
+    return scales_runs() ? 4 * kWarpRows : 0;
   }
 
   // A stage holds tokens [team][token][line], codes [warp], their scales [warp], and for FP8 a float for each token.
@@ -93,7 +95,8 @@ struct TileParams {
   /// With splits, that of a float32 output in which each has its own groups.rows rows.
   Epilogue epilogue;
   GroupIndex groups;  ///< of the output's rows; each batch of a dense product is a group
-  GroupIndex ranges;  ///< of k, which is its `rows`; only transposed operands have several
+  KRanges ranges;
+  int32_t k;
   int32_t stages_per_split;
   uint32_t column_tiles;
   uint32_t band;  ///< how many tiles along m are finished before the next ones start

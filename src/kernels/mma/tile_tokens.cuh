@@ -5,18 +5,13 @@
 
 namespace matmill::kernels {
 
-/// A lane's share of a few fragments of 8 tokens, for one pass.
+/// A lane's share of a few fragments of 8 tokens, for one step.
 template <TileShape kShape>
 struct TokenFragments {
-  static constexpr int kCount = lesser(kShape.tokens / kFragmentTokens, kShape.in_fp8() ? 1 : 4);
+  static constexpr int kCount = lesser(kShape.tokens / kFragmentTokens, 4);
 
-  uint32_t words[kCount * kShape.pass_steps() / 2][4];  ///< two for each step of each fragment
-  Words<2> scales[kCount];                              ///< FP8: of the two tokens of the lane's sums
-
-  [[nodiscard]] MATMILL_DEVICE const uint32_t* of(int fragment, int step) const {
-    const int index = fragment * kShape.pass_steps() + step;
-    return words[index / 2] + index % 2 * 2;
-  }
+  uint32_t words[kCount / 2][4];  ///< two for each fragment
+  Words<2> scales[kCount];        ///< FP8, in a run's last step: of the two tokens of the lane's sums
 };
 
 /// Like the weights, it fetches the stage that it was built for, and then each one before.
@@ -42,7 +37,7 @@ class TileTokens {
   /// Tokens past the tile's last are not fetched: whatever lies in their place reaches only their own sums.
   template <bool kPadded>
   MATMILL_DEVICE void fetch(const TileParams& p, uint32_t slot, int stage, bool wanted) {
-    const int real = p.ranges.rows * (bits_of(kShape.operands.x) / 8) - own_byte(stage);
+    const int real = p.k * (bits_of(kShape.operands.x) / 8) - own_byte(stage);
     const auto tokens = static_cast<int>(settled(wanted ? own_tokens_ : 0));
     MATMILL_UNROLL
     for (int i = 0; i < kCopies; ++i) {
@@ -57,13 +52,11 @@ class TileTokens {
     }
   }
 
-  MATMILL_DEVICE void load(TokenFragments<kShape>& fragments, uint32_t slot, int pass, int first_fragment) const {
-    constexpr int kPassChunks = 2 * kShape.pass_steps();
+  MATMILL_DEVICE void load(TokenFragments<kShape>& fragments, uint32_t slot, int step, int first_fragment) const {
     MATMILL_UNROLL
-    for (int i = 0; i < fragments.kCount * kShape.pass_steps() / 2; ++i) {
-      const int fragment = first_fragment + 2 * i / kShape.pass_steps();
+    for (int i = 0; i < fragments.kCount / 2; ++i) {
       const uint32_t place =
-          slot + (from_ ^ pass * kPassChunks * kChunkBytes) + fragment * kFragmentTokens * kLineBytes;
+          slot + (from_ ^ 2 * step * kChunkBytes) + (first_fragment + 2 * i) * kFragmentTokens * kLineBytes;
       if constexpr (kShape.widens_rows()) {
         MATMILL_UNROLL
         for (int j = 0; j < 4; j += 2) {
@@ -74,9 +67,11 @@ class TileTokens {
       } else {
         load_matrices(fragments.words[i], place);
       }
-      if constexpr (kShape.in_fp8()) {
-        fragments.scales[i] = load_shared<2>(slot + scales_from_ + 4 * fragment * kFragmentTokens);
-      }
+    }
+    if (kShape.in_fp8() && step == kRunSteps - 1) {
+      MATMILL_UNROLL
+      for (int i = 0; i < fragments.kCount; ++i)
+        fragments.scales[i] = load_shared<2>(slot + scales_from_ + 4 * (first_fragment + i) * kFragmentTokens);
     }
   }
 
@@ -89,7 +84,7 @@ class TileTokens {
   static MATMILL_DEVICE uint32_t first_read() {
     const int lane = lane_index();
     if (kShape.widens_rows()) return swizzled(lane / 4, lane / 2 % 2) + lane % 2 * 8;
-    return kShape.pass_steps() == 2 ? swizzled(lane % 8, lane / 8) : swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    return swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
   }
   static MATMILL_DEVICE int first_row(const TileParams& p, const Tile& tile) {
     return p.gather != nullptr ? 0 : tile.segment.first_row;

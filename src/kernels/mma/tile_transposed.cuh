@@ -95,7 +95,7 @@ class TransposedWeights {
 
   MATMILL_DEVICE void open(uint32_t /*slot*/, int /*stage*/) const {}
 
-  MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t slot, int step) const {
+  MATMILL_DEVICE void decode(WeightFragments& fragments, uint32_t slot, int step) const {
     MATMILL_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip)
       load_matrices<true>(fragments.words[strip][0], slot + (from_ ^ 2 * strip * kChunkBytes) + 8 * step * kLineBytes);

@@ -1,5 +1,5 @@
 // The format policies of the tile kernel: how a warp copies one run of its strips into the ring, and makes the tensor
-// cores' A operand of it. open() reads a stage that has arrived, and decode() gives one pass of its run.
+// cores' A operand of it. open() reads a stage that has arrived, and decode() gives one step of its run.
 #pragma once
 
 #include "kernels/decoders.cuh"
@@ -8,12 +8,10 @@
 
 namespace matmill::kernels {
 
-/// A lane's share of a warp's strips for one pass.
-template <TileShape kShape>
+/// A lane's share of a warp's strips for one step.
 struct WeightFragments {
-  uint32_t words[kWarpStrips][kShape.pass_steps()][4];
-  float scales[kWarpStrips];         ///< FP8 products with block scales
-  float row_scales[kWarpStrips][2];  ///< int4 that must stay exact
+  uint32_t words[kWarpStrips][1][4];  ///< as decode_steps() takes them
+  float scales[kWarpStrips][2];       ///< of rows r and r + 8, where the sums take them
 };
 
 /// A run is half a slab. A lane copies the very codes that it decodes, so neither step has a bank conflict.
@@ -45,7 +43,7 @@ class PackedWeights {
 
   template <bool kPadded>
   MATMILL_DEVICE void fetch(const TileParams& p, uint32_t slot, int stage, bool wanted) {
-    const int real = Warp::run_of(stage) * kShape.run_depth() < p.ranges.rows ? kChunkBytes : 0;
+    const int real = Warp::run_of(stage) * kShape.run_depth() < p.k ? kChunkBytes : 0;
     const int half = kShape.teams() == 1 ? half_of_slab(stage) : 0;
     MATMILL_UNROLL
     for (int i = 0; i < kWarpStrips * kPieces; ++i) {
@@ -91,14 +89,14 @@ class PackedWeights {
     }
   }
 
-  MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t /*slot*/, int pass) const {
+  MATMILL_DEVICE void decode(WeightFragments& fragments, uint32_t /*slot*/, int step) const {
     MATMILL_UNROLL
     for (int strip = 0; strip < kWarpStrips; ++strip) {
       const auto decoder = packed_decoder<kOperands, kDecodedAs>(shares_[strip]);
-      decode_steps<false>(fragments.words[strip], decoder, pass * kShape.pass_steps());
+      decode_steps<false>(fragments.words[strip], decoder, step);
       if constexpr (kOperands.exact) {
         MATMILL_UNROLL
-        for (int row = 0; row < 2; ++row) fragments.row_scales[strip][row] = decoder.scale(row, pass);
+        for (int row = 0; row < 2; ++row) fragments.scales[strip][row] = decoder.scale(row, step);
       }
     }
   }
@@ -153,26 +151,27 @@ class PlainWeights {
     to_ = settled(first + swizzled(lane / 8, lane % 8));
     from_ = settled(first + (kShape.widens_rows() ? swizzled(lane % 8, lane / 8 % 2 * kRowChunks + lane / 16)
                                                   : swizzled(lane % kStripRows, lane / kStripRows)));
-    if constexpr (kOperands.scales_slabs()) {
-      const int row = Warp::first_weight_row(p.epilogue, tile, lane % kWarpStrips);
-      scales_ =
-          static_cast<const float*>(p.weights.scales.data) +
-          element_offset(p.weights.scales, tile.segment.expert, row / kScaleBlock, Warp::run_of(stage) / kBlockRuns);
-      own_scales_ = settled(first_place() + kShape.scales_at(warp_index()));
+    if constexpr (kShape.scales_runs()) {
+      const int row =
+          lesser(Warp::first_weight_row(p.epilogue, tile, lane / 2 % 2) + lane % 2 * 8 + lane / 4, last_row);
+      scales_ = static_cast<const float*>(p.weights.scales.data) +
+                element_offset(p.weights.scales, tile.segment.expert, kShape.scales_groups() ? row : row / kScaleBlock,
+                               Warp::run_of(stage) / kBlockRuns);
+      own_scale_ = settled(first_place() + kShape.scales_at(warp_index()) + 4 * lane);
     }
   }
 
   template <bool kPadded>
   MATMILL_DEVICE void fetch(const TileParams& p, uint32_t slot, int stage, bool wanted) {
-    const int real = p.ranges.rows * (bits_of(kOperands.w) / 8) - own_byte(stage);
+    const int real = p.k * (bits_of(kOperands.w) / 8) - own_byte(stage);
     MATMILL_UNROLL
     for (int i = 0; i < kCopies; ++i) {
       start_copy<kChunkBytes, kPadded>(slot + lines_later(to_, i * kAtOnce), next_ + rows_[i], wanted, real);
     }
     next_ -= kShape.teams() * kShape.run_bytes();
-    if constexpr (kOperands.scales_slabs()) {
-      start_copy<4, kPadded>(slot + own_scales_ + 4 * lane_index(), scales_, wanted && lane_index() < kWarpStrips,
-                             Warp::run_of(stage) * kShape.run_depth() < p.ranges.rows ? 4 : 0);
+    if constexpr (kShape.scales_runs()) {
+      start_copy<4, kPadded>(slot + own_scale_, scales_, wanted,
+                             Warp::run_of(stage) * kShape.run_depth() < p.k ? 4 : 0);
       const int blocks = kShape.teams() < kBlockRuns ? 1 - (stage & 1) : kShape.teams() / kBlockRuns;
       scales_ -= blocks * p.weights.scales.col_stride;
     }
@@ -184,21 +183,21 @@ class PlainWeights {
   }
 
   MATMILL_DEVICE void open(uint32_t slot, int /*stage*/) {
-    if constexpr (kOperands.scales_slabs()) block_scales_ = load_shared<kWarpStrips>(slot + own_scales_);
+    if constexpr (kShape.scales_runs()) run_scales_ = load_shared<4>(slot + own_scale_ / kChunkBytes * kChunkBytes);
   }
 
-  MATMILL_DEVICE void decode(WeightFragments<kShape>& fragments, uint32_t slot, int pass) {
+  MATMILL_DEVICE void decode(WeightFragments& fragments, uint32_t slot, int step) {
     MATMILL_UNROLL
-    for (int i = 0; i < kShape.pass_steps() * kWarpStrips; ++i) {
-      const int strip = i % kWarpStrips;
-      const int step = pass * kShape.pass_steps() + i / kWarpStrips;
-      auto& words = fragments.words[strip][i / kWarpStrips];
-      fragments.scales[strip] = kOperands.scales_slabs() ? bits_float(block_scales_.word[strip]) : 1;
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      auto& words = fragments.words[strip][0];
+      MATMILL_UNROLL
+      for (int row = 0; row < 2; ++row)  // a block's scale is the same for both, which saves multiplications
+        fragments.scales[strip][row] = bits_float(run_scales_.word[2 * strip + (kShape.scales_groups() ? row : 0)]);
       if constexpr (kShape.widens_rows()) {
         if (step % 2 == 0) load_matrices(codes_[strip], slot + place_of(strip, step));
         MATMILL_UNROLL
         for (int row = 0; row < 2; ++row) {
-          const Words<2> pairs = widened(codes_[strip][step % 2 * 2 + row], fragments.scales[strip]);
+          const Words<2> pairs = widened(codes_[strip][step % 2 * 2 + row], fragments.scales[strip][row]);
           words[row] = pairs.word[0];
           words[row + 2] = pairs.word[1];
         }
@@ -231,7 +230,8 @@ class PlainWeights {
   static MATMILL_DEVICE Words<2> widened(uint32_t codes, float scale) {
     using P = Pair<kOperands.x>;
     constexpr bool kStaysNarrow = !kOperands.scales_slabs() || (!P::kHalf && MATMILL_ARCH < 890);
-    Words<2> pairs = widen_four < kOperands.w, kStaysNarrow ? kOperands.x : DType::f16 > (codes);
+    constexpr DType kWide = kStaysNarrow ? kOperands.x : DType::f16;
+    Words<2> pairs = widen_four<kOperands.w, kWide>(codes);
     MATMILL_UNROLL
     for (uint32_t& pair : pairs.word) {
       if constexpr (!kStaysNarrow) {
@@ -248,12 +248,12 @@ class PlainWeights {
 
   const uint8_t* next_;
   uint32_t rows_[kCopies];  ///< in bytes from next_
-  const float* scales_;     ///< the next of the strip with this lane's number
+  const float* scales_;     ///< the next; four neighbouring lanes copy those of their four rows
   uint32_t to_;             ///< in the first slot, like the next two
   uint32_t from_;
-  uint32_t own_scales_;
+  uint32_t own_scale_;
   uint32_t codes_[kWarpStrips][4];  ///< of rows r and r + 8, for two steps
-  Words<kWarpStrips> block_scales_;
+  Words<4> run_scales_ = {};
 };
 
 }  // namespace matmill::kernels
