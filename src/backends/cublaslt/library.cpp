@@ -170,7 +170,7 @@ struct Layouts {
 };
 
 Layouts make_layouts(const Gemm& gemm) {
-  using enum Sizes;
+  using enum kernels::GroupTable::Sizes;
   if (gemm.groups.count > 0) {
     return {make_layout(gemm.w, gemm.groups, n, k, w_leading), make_layout(gemm.x, gemm.groups, m, k, x_leading),
             make_layout(gemm.out, gemm.groups, m, n, out_leading)};
