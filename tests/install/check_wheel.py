@@ -13,8 +13,9 @@ assert find_spec("torch") is None
 assert Path(sys.argv[1]).stat().st_size < 25e6
 assert matmill.__version__ == version("matmill")
 
-(plugin,) = distribution("matmill").entry_points.select(group="vllm.general_plugins")
-assert Path(plugin.load().__code__.co_filename).is_relative_to(sys.prefix)
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    (plugin,) = distribution("matmill").entry_points.select(group=group)
+    assert Path(plugin.load().__code__.co_filename).is_relative_to(sys.prefix)
 
 package = Path(matmill.__file__).parent
 assert package.is_relative_to(sys.prefix)

@@ -22,11 +22,11 @@ SIZES = {
 }
 # Every expert gets every token, so that rounding cannot change a route.
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4}
-TWO_HEADS = {"num_attention_heads": 2}  # where vLLM ignores head_dim
+TWO_HEADS = {"num_attention_heads": 2}  # where an engine ignores head_dim
 FAMILIES = {
     "llama": {"attention_bias": True, "vocab_size": 520},  # which vLLM pads
     "gemma2": {"attn_logit_softcapping": None},
-    "mixtral": EXPERTS,
+    "mixtral": EXPERTS | TWO_HEADS,
     "qwen2_moe": EXPERTS | TWO_HEADS | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
     "gpt_oss": EXPERTS,
     "phi3": TWO_HEADS | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
@@ -127,7 +127,7 @@ def rewritten(tensors, write):
     """Also rounds `tensors`."""
     stored = dict(tensors)
     for name, w in tensors.items():
-        if w.dim() == 2 and ".layers." in name and ".gate." not in name:
+        if w.dim() == 2 and ".layers." in name and "gate." not in name:
             q, arrays = write(stored.pop(name))
             tensors[name] = q.dequantize()
             stored |= {name.removesuffix("weight") + leaf: array for leaf, array in arrays.items()}

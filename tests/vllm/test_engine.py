@@ -20,8 +20,10 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 import matmill
 from _matmill_command import command_path
 from checkpoints import checkpoint
-from matmill.integrations.vllm import config, experts, settings, tally, weights
+from matmill.integrations.serving import weights
+from matmill.integrations.vllm import config, experts, settings
 from matmill.integrations.vllm.fusion import FuseSwiglu
+from matmill.integrations.vllm.method import tally
 
 PROMPT = [504, 357, 282, 42, 314, 7, 99, 200]
 # Rounding to bf16 moves a log-probability by up to 0.04, rounding activations to FP8 by up to 0.3, and wrong weights

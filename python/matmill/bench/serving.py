@@ -96,6 +96,7 @@ def _serve(connection: Connection, log: Path, environment: dict[str, str], argum
 
 class _Process:
     def __init__(self, log: Path, timeout: int, environment: dict[str, str], arguments: dict[str, Any]) -> None:
+        log.touch()
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, log, environment, arguments))

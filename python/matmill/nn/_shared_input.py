@@ -1,8 +1,8 @@
 """Layers that take the same input one after the other, as q, k and v do, share its cast.
 
 Only the latest cast is kept. It goes when the input changes or is freed, when a layer that has used it runs again, and
-when a backward pass begins. A write through `.data` leaves no trace, so casts are shared only where autograd forbids one
-anyway: the input is a result that it has recorded, and a weight's gradient needs it.
+when a backward pass begins. A write through `.data` leaves no trace, so casts are shared only where autograd forbids
+one anyway: the input is a result that it has recorded, and a weight's gradient needs it.
 """
 
 import weakref

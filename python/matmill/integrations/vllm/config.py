@@ -9,9 +9,10 @@ from vllm.model_executor.layers.quantization import QuantizationConfig, get_quan
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 
-from matmill.integrations.vllm import experts, linear, tally
+from matmill.integrations.serving.subclass import Extension
+from matmill.integrations.vllm import experts, linear
+from matmill.integrations.vllm.method import tally
 from matmill.integrations.vllm.settings import Settings, configure_engine, known_hooks
-from matmill.integrations.vllm.subclass import Extension
 
 # These know their checkpoints by more than quant_method.
 _CHOSEN_BY_CONTENTS = ("inc", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import matmill
-from matmill.integrations.vllm import weights
+from matmill.integrations.serving import weights
 from matmill.integrations.vllm.method import Method
 from matmill.integrations.vllm.settings import Settings
 
@@ -115,7 +115,7 @@ class ExpertsMethod(Method):
             _separate_gate_and_up(layer)
         sizes = {"w13_": ([width] * (1 + self.moe.is_act_and_mul), hidden), "w2_": ([hidden], width)}
         return {
-            prefix: weights.stack(weights.arrays_of(layer, prefix), *size, layer, self.settings)
+            prefix: weights.stack(weights.arrays_of(layer, prefix), *size, self.source(layer))
             for prefix, size in sizes.items()
         }
 
@@ -129,9 +129,7 @@ class ExpertsMethod(Method):
         self._has_biases = self.moe.has_bias or any(bias is not None and bool(bias.any()) for bias in biases)
 
         def largest_layer() -> None:
-            x = torch.zeros(self.settings.most_tokens, first.shape[2], dtype=layer.params_dtype, device=first.device)
-            ids = torch.arange(len(x) * layer.top_k, dtype=torch.int32, device=x.device) % layer.global_num_experts
-            self.apply(layer, x, torch.ones_like(ids, dtype=torch.float32).view(len(x), -1), ids.view(len(x), -1))
+            self.apply(layer, *weights.largest_batch(layer, first, self.settings.most_tokens, layer.global_num_experts))
 
         kind = weights.kind_of(first, second, layer.matmill_amax)
         weights.warm((self.format, self.activation, self._has_biases, layer.top_k, kind), largest_layer)

@@ -8,7 +8,8 @@ from torch import Tensor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import matmill
-from matmill.integrations.vllm import fusion, weights
+from matmill.integrations.serving import weights
+from matmill.integrations.vllm import fusion
 from matmill.integrations.vllm.method import Method
 
 # Those whose parameters are all that they apply. Others add transforms, say.
@@ -26,15 +27,10 @@ _METHODS = {
 _ROUTERS = r"(^|\.)(gate|router|shared_expert_gate)(\.|$)"
 _TOWERS_AND_HEADS = r"vision|visual|image|video|audio|projector|merger|head[^.]*$|^(?!.*\d\.)"
 _READ_ELSEWHERE_IF_PLAIN = r"fused_qkv_a_proj$"
-_READ_ELSEWHERE = ("kv_b_proj", "conv1d", "wo_a")
 
 
 def refusal(method: Any, layer: Any, name: str) -> str | None:
-    if type(method).__name__ not in _METHODS:
-        return type(method).__name__
-    if "W4A8" in _scheme(layer):  # as a weight-only product, its prefill would be slower
-        return _scheme(layer)
-    return "their weights are read by other kernels" if name.endswith(_READ_ELSEWHERE) else None
+    return weights.linear_refusal(layer, name) if type(method).__name__ in _METHODS else type(method).__name__
 
 
 def stays_plain(name: str) -> bool:
@@ -50,12 +46,11 @@ class LinearMethod(Method):
             vars(layer).pop(name, None)
 
     def read(self, layer: Any) -> dict[str, Tensor]:
-        return {"": weights.matrix(weights.arrays_of(layer), *_sizes(layer), layer, self.settings)}
+        return {"": weights.matrix(weights.arrays_of(layer), *_sizes(layer), self.source(layer))}
 
     def prepare(self, layer: Any) -> None:
         w, bias, (widths, columns) = weights.held(layer), getattr(layer, "bias", None), _sizes(layer)
-        is_weight_only = "A16" in _scheme(layer) or vars(layer).get("fp8_weight_only")
-        self.format = weights.product_format(w, not is_weight_only)
+        self.format = weights.product_format(w, weights.quantizes_x(layer))
         layer.matmill_amax = weights.static_amax([getattr(layer, "input_scale", None)], self.format)
         self.fp8_linear = None  # or vLLM may warm the stock kernel, on parameters that are gone
         may_fuse = self.settings.fuses_swiglu and widths == widths[:1] * 2 and fusion.can_fuse(widths[0])
@@ -82,10 +77,6 @@ class LinearMethod(Method):
             activation=activation,
             x_amax=layer.matmill_amax,
         )
-
-
-def _scheme(layer: Any) -> str:
-    return type(getattr(layer, "scheme", None)).__name__
 
 
 def _sizes(layer: Any) -> tuple[list[int], int]:

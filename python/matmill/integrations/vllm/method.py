@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info, initialize_online_processing
 
-from matmill.integrations.vllm import tally, weights
+from matmill.integrations.serving import weights
+from matmill.integrations.serving.subclass import Extension
+from matmill.integrations.serving.tally import Tally
 from matmill.integrations.vllm.settings import Settings, known_hooks
-from matmill.integrations.vllm.subclass import Extension
 
 
 class Method(Extension):
@@ -49,12 +51,18 @@ class Method(Extension):
         try:
             found = self.read(layer)
         except ValueError as error:
-            tally.leave(layer, str(error).removeprefix("cannot load the layer: "))
+            tally.leave(layer, str(error))
             layer.quant_method = self.unextended()
             layer.quant_method.process_weights_after_loading(layer)
         else:
             for prefix, w in found.items():
                 weights.install(layer, weights.in_format(w, self.new_format), prefix)
             self.prepare(layer)
-            tally.take(layer, getattr(weights.held(layer, next(iter(found))), "format", "16 bits"))
+            tally.take(layer, weights.held(layer, prefix))
         tally.log_when_complete()
+
+    def source(self, layer: Any) -> weights.Source:
+        return weights.Source(self.settings.checkpoint, getattr(layer, "weight_block_size", None))
+
+
+tally = Tally("vLLM", init_logger("vllm.matmill"), Method)

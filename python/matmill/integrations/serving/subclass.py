@@ -1,11 +1,11 @@
-"""Extending an object whose class vLLM chose."""
+"""Extending an object whose class the engine chose."""
 
 from functools import cache
 from typing import Any
 
 
 class Extension:
-    """Comes before one of vLLM's classes, under that class's name, since vLLM's weight loaders go by the name."""
+    """Comes before one of the engine's classes, under that class's name, since weight loaders go by the name."""
 
     @classmethod
     def of(cls, stock: Any, **attributes: Any) -> Any:

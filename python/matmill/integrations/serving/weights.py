@@ -1,13 +1,12 @@
-"""A layer's parameters, as vLLM has loaded this rank's part of them, become one weight."""
+"""A layer's parameters, as the engine has loaded this rank's part of them, become one weight."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 import matmill
-from matmill.integrations.vllm.settings import Settings
 
 Arrays = dict[str, Tensor]
 
@@ -17,15 +16,34 @@ _PARTS = ("codes", "scales", "zero_points", "tensor_scale")
 _warmed: set[object] = set()
 
 
+class Source(NamedTuple):
+    checkpoint: dict[str, Any] | None  # its quantization_config
+    block: Sequence[int] | None  # the rows and columns that share a scale, in FP8
+
+
+def linear_refusal(layer: Any, name: str) -> str | None:
+    if "W4A8" in _scheme(layer):  # as a weight-only product, its prefill would be slower
+        return _scheme(layer)
+    return "their weights are read by other kernels" if name.endswith(("kv_b_proj", "conv1d", "wo_a")) else None
+
+
+def quantizes_x(layer: Any) -> bool:
+    return not ("A16" in _scheme(layer) or getattr(layer, "fp8_weight_only", False))
+
+
+def _scheme(layer: Any) -> str:
+    return type(getattr(layer, "scheme", None)).__name__
+
+
 def arrays_of(layer: nn.Module, prefix: str = "") -> Arrays:
     named = layer.named_parameters(recurse=False)
     arrays = {name.removeprefix(prefix): p.data for name, p in named if name.startswith(prefix)}
     return {name: array for name, array in arrays.items() if name not in _LEFT_IN_PLACE}
 
 
-def matrix(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, settings: Settings) -> Tensor:
-    """`widths` are the rows of each layer that vLLM has fused here. Raises ValueError for a layout that we lack."""
-    if (w := _in_place(arrays, widths, layer)) is not None:
+def matrix(arrays: Arrays, widths: Sequence[int], columns: int, source: Source) -> Tensor:
+    """`widths` are the rows of each layer that is fused here. Raises ValueError for a layout that we lack."""
+    if (w := _in_place(arrays, widths, source.block)) is not None:
         return w
     arrays, device = dict(arrays), next(iter(arrays.values())).device
     tensor_scales = None
@@ -35,9 +53,11 @@ def matrix(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, sett
         tensor_scales = _for_each_row(arrays["weight_scale_2"].flatten(), widths)
         arrays["weight_scale_2"] = torch.ones(())
 
-    config: dict[str, Any] | None = {"weight_block_size": getattr(layer, "weight_block_size", None)}
+    config: dict[str, Any] | None = {"weight_block_size": source.block}
     if any(array.dtype == torch.int32 for array in arrays.values()):
-        config = settings.checkpoint
+        config = source.checkpoint or {}
+        if not any(rule.get("desc_act") for rule in (config, *(config.get("dynamic") or {}).values())):
+            arrays.pop("g_idx", None)  # the engine makes one even if the checkpoint has none to fill it
         if "weight_packed" in arrays:
             arrays["weight_shape"] = torch.tensor([sum(widths), columns])
     loaded = matmill.load(arrays, device, quantization_config=config)["weight"]
@@ -48,22 +68,21 @@ def matrix(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, sett
     return matmill.wrap(loaded.codes, cast(Tensor, loaded.scales), "nvfp4", tensor_scale=tensor_scales)
 
 
-def stack(arrays: Arrays, widths: Sequence[int], columns: int, layer: Any, settings: Settings) -> Tensor:
+def stack(arrays: Arrays, widths: Sequence[int], columns: int, source: Source) -> Tensor:
     """A matrix() for each expert."""
-    if (w := _in_place(arrays, widths, layer)) is not None:
+    if (w := _in_place(arrays, widths, source.block)) is not None:
         return w
     experts = [dict(zip(arrays, parts, strict=True)) for parts in zip(*arrays.values(), strict=True)]
-    return cast(Tensor, matmill.stack([matrix(each, widths, columns, layer, settings) for each in experts]))
+    return cast(Tensor, matmill.stack([matrix(each, widths, columns, source) for each in experts]))
 
 
-def _in_place(arrays: Arrays, widths: Sequence[int], layer: Any) -> Tensor | None:
+def _in_place(arrays: Arrays, widths: Sequence[int], block: Sequence[int] | None) -> Tensor | None:
     """Plain and FP8 weights, or stacks of them, which need not pass through the host as load()'s do."""
     w, scales = arrays.get("weight"), arrays.get("weight_scale", arrays.get("weight_scale_inv"))
     if w is None or len(arrays) == 1:
         return w if w is not None and w.dtype in (torch.bfloat16, torch.float16) else None
     if w.dtype != torch.float8_e4m3fn or len(arrays) > 2 or scales is None or not scales.is_floating_point():
         return None
-    block = getattr(layer, "weight_block_size", None)
     if block:
         return matmill.wrap(w, scales.float(), "fp8-block") if list(block) == [128, 128] else None
     scales = scales.float().reshape(*w.shape[:-2], -1)
@@ -73,7 +92,7 @@ def _in_place(arrays: Arrays, widths: Sequence[int], layer: Any) -> Tensor | Non
 
 
 def _for_each_row(scales: Tensor, widths: Sequence[int]) -> Tensor:
-    """Each fused layer has a tensor scale of its own. vLLM's methods round them to one; we keep them all."""
+    """Each fused layer has a tensor scale of its own. The engines round them to one; we keep them all."""
     repeats = torch.tensor(widths, device=scales.device)
     return scales.expand(*scales.shape[:-1], len(widths)).repeat_interleave(repeats, -1)[..., None]
 
@@ -89,15 +108,15 @@ def product_format(w: Tensor, quantizes_x: bool) -> str | None:
 
 
 def static_amax(scales: Sequence[Tensor | None], format: str | None) -> nn.Parameter | None:
-    """For each input with a static scale. Fused layers and experts share the largest, as in vLLM."""
+    """For each input with a static scale. Fused layers and experts share the largest, as in the engines."""
     if format != "fp8-row" or any(scale is None for scale in scales):
         return None
     return nn.Parameter(torch.stack([cast(Tensor, scale).max().float() for scale in scales]) * _E4M3_MOST, False)
 
 
 def install(layer: Any, w: Tensor, prefix: str = "") -> None:
-    """Plain weights stay as they are. Of a quantized one, vLLM sees only ordinary parameters, whose storage it can
-    drop for sleep and refill on a reload."""
+    """Plain weights stay as they are. Of a quantized one, the engine sees only ordinary parameters, whose storage it
+    can drop for sleep and refill on a reload."""
     if not isinstance(w, matmill.QuantizedTensor):
         return
     packed = matmill.pack(w)
@@ -122,6 +141,13 @@ def warm(kind: object, product: Callable[[], object]) -> None:
         with matmill.warm():
             product()
         _warmed.add(kind)
+
+
+def largest_batch(layer: Any, w: Tensor, tokens: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For warming experts: x, and the weights and ids of its routes."""
+    x = torch.zeros(tokens, w.shape[2], dtype=layer.params_dtype, device=w.device)
+    ids = torch.arange(tokens * layer.top_k, dtype=torch.int32, device=w.device).view(tokens, -1) % experts
+    return x, torch.ones_like(ids, dtype=torch.float32), ids
 
 
 def kind_of(*tensors: Tensor | None) -> tuple[object, ...]:

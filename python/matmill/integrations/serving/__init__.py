@@ -1,0 +1,1 @@
+"""What the plug-ins of vLLM and SGLang share. The engine creates and loads parameters; we multiply by them."""

@@ -1,0 +1,1 @@
+"""`sglang serve MODEL --quantization matmill`."""
