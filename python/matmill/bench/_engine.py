@@ -84,7 +84,7 @@ class Engine:
         """The longest of each workload. Ours overlap their neighbours, so their sums are too large."""
         found, kinds = {}, torch.profiler.ProfilerActivity
         on_gpu = torch.cuda.is_available()
-        for name, work in self._workloads(self._steps).items():
+        for name, work in self._workloads(_FIRST_STEPS, prompt=1).items():
             with torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU]) as profile:
                 work()
             rows = [
@@ -95,8 +95,8 @@ class Engine:
             found[name] = [{"name": key[:200], "calls": calls, "us": us} for us, calls, key in longest]
         return found
 
-    def _workloads(self, tokens: int) -> dict[str, Callable[[], None]]:
-        sizes = {str(batch): (batch, _PROMPT, tokens) for batch in self._batches}
+    def _workloads(self, tokens: int, prompt: int = _PROMPT) -> dict[str, Callable[[], None]]:
+        sizes = {str(batch): (batch, prompt, tokens) for batch in self._batches}
         sizes["prefill"] = _PREFILL_PROMPTS, self._prefill_prompt, 1
         return {name: partial(self._generate, self._prompts(*size), count) for name, (*size, count) in sizes.items()}
 

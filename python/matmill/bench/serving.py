@@ -237,7 +237,7 @@ def main(arguments: list[str] | None = None) -> int:
     device = use_device(parser, options.device)
     if device.type == "cpu" and any(case.model in MODELS for case in cases):
         parser.error("the built-in models are too large for the CPU back end; name a small config.json")
-    report = report_header("serving", device) | {"results": []}
+    report: dict[str, Any] = report_header("serving", device) | {"results": []}
     report["versions"]["vllm"] = version
     report |= {name: getattr(options, name) for name in ("batch", "prefill", "steps", "windows", "engine")}
     print(f"vLLM {version} on {report['device']}", flush=True)
