@@ -8,7 +8,6 @@ import pytest
 from vllm import LLM, ModelRegistry
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.models import gemma2, gpt_oss, llama, mixtral, phi3, qwen2_moe, qwen3_moe
 from vllm.platforms import current_platform
 
 OPTIONS = {
@@ -33,16 +32,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _known_models():
     """Otherwise vLLM inspects each in a subprocess."""
-    for kind in (
-        llama.LlamaForCausalLM,
-        gemma2.Gemma2ForCausalLM,
-        mixtral.MixtralForCausalLM,
-        phi3.Phi3ForCausalLM,
-        qwen2_moe.Qwen2MoeForCausalLM,
-        qwen3_moe.Qwen3MoeForCausalLM,
-        gpt_oss.GptOssForCausalLM,
-    ):
-        ModelRegistry.register_model(kind.__name__, kind)
+    for family in ("Llama", "Gemma2", "Mixtral", "Phi3", "Qwen2Moe", "GptOss"):
+        name = f"{family}ForCausalLM"
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 @pytest.fixture

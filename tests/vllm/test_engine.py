@@ -289,7 +289,10 @@ def test_two_ranks(by_expert, engine, tmp_path):
     try:
         assert distance(llm, expected(folder, "int4")) < IN_16_BITS
         tune(folder, tmp_path / "tuning.jsonl", "--format", "int4", "--tp", "2", "--ep", "2" if by_expert else "1")
-        assert hits_of(llm, tmp_path / "tuning.jsonl") == [(18, 18)] * 2
+        assert hits_of(llm, tmp_path / "tuning.jsonl") == [(14, 14)] * 2
+        second, _ = checkpoint(tmp_path, "mixtral", "plain", seed=1)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        assert distance(llm, expected(second, "int4")) < IN_16_BITS
     finally:
         llm.llm_engine.engine_core.shutdown()
 

@@ -120,12 +120,15 @@ def install(layer: Any, w: Tensor, prefix: str = "") -> None:
     if not isinstance(w, matmill.QuantizedTensor):
         return
     packed = matmill.pack(w)
-    for name in arrays_of(layer, prefix):
-        delattr(layer, prefix + name)
-    parts = {f"matmill_{prefix}{name}": getattr(packed, name) for name in _PARTS}
-    parts[f"{prefix}weight"] = torch.empty(0, dtype=layer.params_dtype, device=w.device)  # models ask for its device
-    for name, part in parts.items():
-        layer.register_parameter(name, None if part is None else nn.Parameter(part, requires_grad=False))
+    # Empty ones stay: models ask `weight` for its device, and other ranks' experts may yet be offered to the loaders.
+    for name in dict.fromkeys(["weight", *arrays_of(layer, prefix)]):
+        empty = nn.Parameter(torch.empty(0, dtype=layer.params_dtype, device=w.device), requires_grad=False)
+        if loader := getattr(getattr(layer, prefix + name, None), "weight_loader", None):
+            vars(empty)["weight_loader"] = loader
+        layer.register_parameter(prefix + name, empty)
+    for name in _PARTS:
+        if (part := getattr(packed, name)) is not None:
+            layer.register_parameter(f"matmill_{prefix}{name}", nn.Parameter(part, requires_grad=False))
     vars(layer).setdefault(f"matmill_{prefix}weight", packed)  # a reload copies the new parts into the first ones
 
 

@@ -13,7 +13,7 @@ from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, QuantizeMethodBase
 from sglang.srt.runtime_context import get_exec, get_lora, get_schedule
-from torch import Tensor, nn
+from torch import Tensor
 
 import matmill
 from matmill.integrations.serving import weights
@@ -83,9 +83,7 @@ class Method(QuantizeMethodBase):  # type: ignore[misc]
         weights.install(layer, w, prefix)
         self.is_packed = True
         for name in arrays:
-            gone = nn.Parameter(torch.empty(0, device=w.device), requires_grad=False)
-            gone.weight_loader = _refuse_update  # type: ignore[attr-defined]
-            layer.register_parameter(prefix + name, gone)
+            getattr(layer, prefix + name).weight_loader = _refuse_update
 
     def _source(self, layer: Any) -> weights.Source:
         blocks = (getattr(owner, "weight_block_size", None) for owner in (self.stock, getattr(layer, "scheme", None)))
