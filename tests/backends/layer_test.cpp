@@ -141,7 +141,7 @@ TEST(Arrange, WeighsReordersAndClearsUnusedSlots) {
 }
 
 MoeProblem problem_of(const Case& spec) {
-  measure::Memory memory(Device::cuda(), measure::Memory::Kind::pretend);
+  measure::Memory memory(kAbsentH100, measure::Memory::Kind::pretend);
   return measure::LayerWorkload(spec, memory).problem();
 }
 

@@ -235,7 +235,7 @@ TEST(UnfusedLayer, WritesZerosWhenThereIsNothingToSum) {
 
 TEST(UnfusedLayer, WorkspaceFollowsTheSlotsAndNotTheExperts) {
   const auto bytes = [](int64_t tokens, int32_t experts) {
-    measure::Memory memory(Device::cuda(), measure::Memory::Kind::pretend);
+    measure::Memory memory(kAbsentH100, measure::Memory::Kind::pretend);
     const Case spec =
         measure::layer_case(Format::fp8_block, experts, 7168, 256, measure::random_routing(tokens, 8, 8, 1));
     const MoeOffer offered = offer(Backend::generic, measure::LayerWorkload(spec, memory).problem(), Breadth::all);
