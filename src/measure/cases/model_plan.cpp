@@ -144,21 +144,22 @@ std::vector<Case> served_cases(const ModelPlan& plan, const ModelGemm& gemm, con
   return cases;
 }
 
-/// Each distinct case that `cases_for` gives for a gemm, in the plan's formats and at its counts of tokens.
+/// The cases that `cases_for` gives for each gemm, in the plan's formats and at its counts of tokens.
 template <class CasesFor>
 std::vector<Case> all_cases(const ModelPlan& plan, const std::vector<ModelGemm>& gemms, CasesFor cases_for) {
   std::vector<Case> all;
-  std::set<std::string> seen;
   for (const ModelFormat& format : plan.formats) {
     for (const ModelGemm& gemm : gemms) {
-      for (const int64_t m : plan.tokens) {
-        for (Case& spec : cases_for(plan, gemm, format, m)) {
-          if (seen.insert(summary(spec)).second) all.push_back(std::move(spec));
-        }
-      }
+      for (const int64_t m : plan.tokens) std::ranges::move(cases_for(plan, gemm, format, m), std::back_inserter(all));
     }
   }
   return all;
+}
+
+std::vector<Case> distinct(std::vector<Case> cases) {
+  std::set<std::string> seen;
+  std::erase_if(cases, [&](const Case& spec) { return !seen.insert(summary(spec)).second; });
+  return cases;
 }
 
 double weight_bytes(const Model& model, const ModelFormat& format) {
@@ -211,7 +212,7 @@ report::ModelStep step_of(const ModelPlan& plan, const std::vector<report::Resul
 
 }  // namespace
 
-std::vector<Case> ModelPlan::cases() const { return all_cases(*this, model.calls, cases_of); }
+std::vector<Case> ModelPlan::cases() const { return distinct(all_cases(*this, model.calls, cases_of)); }
 
 std::vector<Case> ModelPlan::cases_to_tune() const {
   if (tokens.empty()) return {};
@@ -227,7 +228,7 @@ std::vector<Case> ModelPlan::cases_to_tune() const {
                        [](const auto& gemm) { return gemm.activation != Activation::none; });
   std::vector<Case> all = wider.cases();
   std::ranges::move(all_cases(wider, served, served_cases), std::back_inserter(all));
-  return all;
+  return distinct(std::move(all));
 }
 
 report::ModelFacts ModelPlan::facts() const {
