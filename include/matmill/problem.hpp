@@ -45,7 +45,7 @@ enum class Backend : std::int32_t {
   cublaslt,  ///< NVIDIA's library, with conversions around it where needed
   generic,   ///< a slow CUDA kernel that takes any problem on any card
   cpu,
-  mma,  ///< our plain-load kernels for few tokens, on any card
+  mma,  ///< our mma.sync kernels, on any card
 };
 
 struct Options {
@@ -54,7 +54,7 @@ struct Options {
   bool fast_accumulation = false;  ///< FP8 sums need not be promoted to float32 at intervals
   bool constant_weights = false;   ///< a promise that no work still queued writes the weights
   bool batch_invariant = false;    ///< a row's bits must not depend on m or on other rows
-  /// Leaves the other SMs to kernels that run beside this call; 0 uses all. The hopper back end's products keep to
+  /// Leaves the other SMs to kernels that run beside this call; 0 uses all. The products of hopper and mma keep to
   /// it, cublaslt takes it as a target, and generic and cpu ignore it, as do the brief steps around a product.
   std::int32_t max_sms = 0;
 };
