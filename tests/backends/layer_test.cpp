@@ -12,6 +12,7 @@
 #include "kernels/moe/arrange.cuh"
 #include "matmill/matmill.hpp"
 #include "measure/cases/hazards.hpp"
+#include "runtime/device.hpp"
 #include "support/simt_emulator.hpp"
 
 namespace matmill {

@@ -11,6 +11,7 @@
 #include "kernels/generic_matmul.cuh"
 #include "kernels/moe/gather.cuh"
 #include "matmill/matmill.hpp"
+#include "runtime/device.hpp"
 #include "support/simt_emulator.hpp"
 
 namespace matmill {
