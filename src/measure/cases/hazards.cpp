@@ -39,6 +39,19 @@ std::vector<Case> kernel_families(bool small) {
   cases.push_back(with(cases.back(), [](Case& c) { c.variant.gate_up_order = true; }));
   cases.push_back(with(cases.back(), [](Case& c) { c.format = bf16, c.variant = {}, c.x.offset = 1; }));
   cases.push_back(dense_case(bf16, 5, 128, k - 1));
+  for (const Format format : {int4_a8, mxfp4_a8}) {
+    cases.push_back(dense_case(format, 5, 128, k));
+    cases.push_back(crowded(dense_case(format, 300, 128, k)));
+  }
+  const std::vector<int32_t> tokens = {static_cast<int32_t>(k / 2 + 3), 0, 17};
+  for (const Format format : {bf16, fp8_block}) {
+    cases.push_back(crowded(weight_gradient_case(format, Grouping::offsets, tokens, 264, 264)));
+    Case layer = layer_case(format, 4, 128, 128, random_routing(40, 2, 4, 1));
+    layer.bias_type = DType::f32;
+    for (const Pass pass : {Pass::forward, Pass::backward}) cases.push_back(pass_case(layer, pass));
+  }
+  cases.push_back(
+      with(crowded(grouped_case(bf16, Grouping::offsets, tokens, 264, k / 4)), [](Case& c) { c.w.transposed = true; }));
   for (const Quantizer& quantizer : quantizers()) {
     cases.push_back(dense_case(quantizer.format, 200, 0, 384));
     cases.back().task = Task::quantize;
