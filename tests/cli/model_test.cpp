@@ -167,7 +167,7 @@ TEST_F(SmallModel, ItsListTimesNothingAndWarmingTakesIt) {
   const auto& [name, count, n, k, groups] = listed.model.products.at(3);
   EXPECT_EQ(text("{} {} {}x{}/{}", count, name, n, k, groups), "4 experts.gate_up 64x128/8");
   EXPECT_THAT(command("warm --device cpu --tokens 4 --format bf16 --model " + config()).out,
-              HasSubstr("for 18 problems"));
+              HasSubstr("for 21 problems"));  // at 1, 2 and 4 tokens: five calls, a bare gate_up and a padded head
   expect_refusal("bench --model Qwen/Qwen3-8B", Exit::bad_usage, "a name on the hub needs");
 }
 
