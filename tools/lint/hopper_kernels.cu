@@ -26,6 +26,7 @@ unsigned __reduce_max_sync(unsigned, unsigned);
 unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __vmaxu2(unsigned, unsigned);
 unsigned __vcmpeq2(unsigned, unsigned);
+unsigned __vabsdiffu4(unsigned, unsigned);
 int atomicAdd(int*, int);
 unsigned atomicMax(unsigned*, unsigned);
 float __fmaf_rn(float, float, float);
