@@ -77,6 +77,8 @@ def quantized(folder, flags, source="in", output="out"):
 
 @torch.no_grad()
 def logits(model):
+    for p in model.parameters():  # out of the mapped file, since the order of a CPU's sums depends on the alignment
+        p.data = p.data.clone()
     more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     return model(input_ids=TOKENS, use_cache=False, **more).logits
 
