@@ -17,11 +17,6 @@ using Node = nlohmann::json;
 /// Each item of a list has its own copy of the keys above it.
 constexpr std::size_t kMostShownOfKey = 120;
 
-const Node& node_of(const std::shared_ptr<const void>& pointer) {
-  static const Node null;
-  return pointer ? *static_cast<const Node*>(pointer.get()) : null;
-}
-
 /// One would cut short a file's name, a name in the C ABI, or the message that quotes it.
 bool has_nul(const std::string& words) { return words.find('\0') != std::string::npos; }
 
@@ -34,6 +29,12 @@ bool is_stand_in(const Node& node) {
   if (!node.is_string()) return false;
   const std::string_view words = node.get_ref<const std::string&>();
   return words.starts_with('\0') && std::ranges::count(kNonFinite, words.substr(1)) > 0;
+}
+
+const Node& node_of(const std::shared_ptr<const void>& pointer) {
+  static const Node null;
+  const auto* node = static_cast<const Node*>(pointer.get());
+  return node == nullptr || is_stand_in(*node) ? null : *node;
 }
 
 std::string dump_node(const Node& node, int indent = -1) {
@@ -132,7 +133,7 @@ bool Json::is_string() const { return node_of(node_).is_string(); }
 
 Json Json::child(const void* node, std::string path) const {
   Json result;
-  if (node != nullptr && !is_stand_in(*static_cast<const Node*>(node))) result.node_ = {node_, node};
+  if (node != nullptr) result.node_ = {node_, node};
   result.origin_ = origin_;
   result.path_ = std::move(path);
   return result;
@@ -221,7 +222,7 @@ std::string Json::dump(int indent) const { return dump_node(node_of(node_), inde
 void Json::expect(bool holds, std::string_view rule) const {
   if (holds) return;
   constexpr std::size_t kMostShown = 60;
-  std::string shown = node_ ? dump() : "missing";
+  std::string shown = node_ ? dump_node(*static_cast<const Node*>(node_.get())) : "missing";
   if (shown.size() > kMostShown) shown = shown.substr(0, kMostShown) + "...";
   fail(ErrorCode::invalid_argument, "{}: {} is {}; {}", origin_, path_.empty() ? "the top level" : path_, shown, rule);
 }

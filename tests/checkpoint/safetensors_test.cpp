@@ -73,6 +73,8 @@ TEST(Json, NumbersThatAreNotFiniteReadAsNullAndAreWrittenAsTheyWere) {
   const std::string contents = R"({"a":[0.0,Infinity,-Infinity,NaN],"b":"\"\u0000NaN"})";
   const Json json = Json::parse(contents, "a config");
   EXPECT_TRUE(json["a"].items()[1].is_null());
+  EXPECT_THAT([&] { (void)json["a"].items()[3].number(); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("a[3] is NaN; it must be a number")));
   EXPECT_EQ(json.with("c", 1).without("c").dump(), contents);
 }
 
