@@ -42,8 +42,9 @@ def without_stock_kernels(monkeypatch):
     """A stock method picks a kernel that we never call, and a CPU has none for most formats."""
     if not current_platform.is_cpu():
         return
-    get_quantization_config("fp8")  # imports them all
-    for name in ("w8a8_fp8", "wna16", "w4a4_nvfp4", "w4a4_mxfp4"):
+    config = get_quantization_config("compressed-tensors")  # imports them all
+    monkeypatch.setattr(config, "_is_fp8_w4a8_sm90", staticmethod(config._is_fp8_w4a8))
+    for name in ("w8a8_fp8", "wna16", "w4a8_fp8", "w4a4_nvfp4", "w4a4_mxfp4"):
         __import__(
             f"vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_{name}"
         )

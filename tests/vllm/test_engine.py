@@ -31,13 +31,17 @@ PROMPT = [504, 357, 282, 42, 314, 7, 99, 200]
 IN_16_BITS, IN_FP8 = 0.08, 0.5
 
 
+def last_logprobs(model):
+    with torch.no_grad():
+        return model(torch.tensor([PROMPT])).logits[0, -1].float().log_softmax(-1)
+
+
 def expected(folder, format=None):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for name, p in model.named_parameters():
         if format and "proj" in name and p.dim() > 1:
             p.data = matmill.quantize(p.data, format).dequantize()
-    with torch.no_grad():
-        return model(torch.tensor([PROMPT])).logits[0, -1].float().log_softmax(-1)
+    return last_logprobs(model)
 
 
 def distance(llm, reference):
@@ -46,7 +50,7 @@ def distance(llm, reference):
 
 
 def limit_for(layout):
-    return IN_FP8 if layout.startswith(("fp8", "deepseek", "static")) else IN_16_BITS
+    return IN_FP8 if layout.startswith(("fp8", "deepseek", "static", "int4-a8")) else IN_16_BITS
 
 
 @pytest.fixture
@@ -97,12 +101,33 @@ def test_a_calibrated_model_that_was_saved_is_served(format, engine, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(plain)
     matmill.convert(model, format, calibration=[torch.tensor([PROMPT])])
     model.save_pretrained(tmp_path / "saved")
-    with torch.no_grad():
-        reference = model(torch.tensor([PROMPT])).logits[0, -1].float().log_softmax(-1)
-    assert distance(engine(tmp_path / "saved"), reference) < IN_16_BITS
+    assert distance(engine(tmp_path / "saved"), last_logprobs(model)) < IN_16_BITS
 
 
-@pytest.mark.parametrize(("family", "format", "count"), [("qwen2_moe", "int4", 10), ("llama", "fp8-row", 8)])
+@pytest.mark.usefixtures("without_stock_kernels")
+@pytest.mark.parametrize("weights", ["int4", "mxfp4"])
+@pytest.mark.parametrize(
+    ("saved", "asked", "run"), [("", None, ""), ("", True, "-a8"), ("-a8", None, "-a8"), ("-a8", False, "")]
+)
+def test_fp8_activations_follow_the_user_or_else_the_checkpoint(weights, saved, asked, run, engine, log, tmp_path):
+    plain, _ = checkpoint(tmp_path, "mixtral", "plain")
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain)
+    matmill.convert(model, weights + saved)
+    model.save_pretrained(tmp_path / "saved")
+    llm = engine(tmp_path / "saved", additional_config={"matmill": {"fp8_activations": asked}})
+    assert distance(llm, expected(plain, weights)) < (IN_FP8 if run else IN_16_BITS)
+    assert f"6 run on matmill in {weights}{run};" in log[0] + ";"
+    format = "mxfp4-a16" if weights + run == "mxfp4" else weights + run
+    tune(tmp_path / "saved", tmp_path / "tuning.jsonl", *([] if asked is None else ["--format", format]))
+    ((calls, hits),) = hits_of(llm, tmp_path / "tuning.jsonl")
+    recording = (tmp_path / "calls.jsonl").read_text()
+    assert calls == hits > 0, recording
+    assert {json.loads(line)["problem"].split()[0] for line in recording.splitlines()} == {"bf16", format}
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "count"), [("qwen2_moe", "int4", 10), ("llama", "fp8-row", 8), ("mixtral", "int4-a8", 6)]
+)
 def test_a_plain_checkpoint_is_quantized_as_it_loads(family, format, count, engine, log, tmp_path, monkeypatch):
     def counting(w, format, quantize=matmill.quantize):
         held = (p for layer in tally._places if "proj" in getattr(layer, "prefix", "") for p in layer.parameters())
@@ -110,7 +135,7 @@ def test_a_plain_checkpoint_is_quantized_as_it_loads(family, format, count, engi
         return quantize(w, format)
 
     folder, _ = checkpoint(tmp_path, family, "plain")
-    reference, plain_matrices = expected(folder, format), []
+    reference, plain_matrices = expected(folder, format.removesuffix("-a8")), []
     monkeypatch.setattr(matmill, "quantize", counting)
     llm = engine(folder, additional_config={"matmill": {"format": format}})
     assert distance(llm, reference) < limit_for(format)
@@ -119,9 +144,17 @@ def test_a_plain_checkpoint_is_quantized_as_it_loads(family, format, count, engi
     assert llm.llm_engine.vllm_config.additional_config["matmill"]["version"] == matmill.__version__
 
 
-def test_an_unknown_option_is_refused(engine, tmp_path):
-    with pytest.raises(ValueError, match="takes only a format"):
-        engine(checkpoint(tmp_path, "llama", "plain")[0], additional_config={"matmill": {"formt": "int4"}})
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"formt": "int4"}, "takes only a format"),
+        ({"fp8_activations": "no"}, "true or false"),
+        ({"fp8_activations": True}, "name int4-a8"),
+    ],
+)
+def test_a_wrong_option_is_refused(options, said, engine, tmp_path):
+    with pytest.raises(ValueError, match=said):
+        engine(checkpoint(tmp_path, "llama", "plain")[0], additional_config={"matmill": options})
 
 
 def test_layers_that_we_cannot_serve_stay_with_vllm(engine, log, tmp_path, monkeypatch):

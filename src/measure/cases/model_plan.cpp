@@ -123,13 +123,12 @@ std::vector<Case> served_cases(const ModelPlan& plan, const ModelGemm& gemm, con
   Case spec = typed_case(plan.model, gemm, format, tokens);
   if (spec.format == Format::fp8_tensor) spec.format = Format::fp8_row;
   if (spec.w_encoding == Encoding::fp8_tensor) spec.w_encoding = Encoding::fp8_row;
-  if (spec.format != Format::fp8_row && spec.format != Format::fp8_block && !is_plain(spec.format) &&
-      !is_weight_only(spec.format)) {
-    return {};
-  }
+  const bool has_fp8_x = spec.format == Format::fp8_row || spec.format == Format::fp8_block || is_w4a8(spec.format);
+  if (!has_fp8_x && !is_plain(spec.format) && !is_weight_only(spec.format)) return {};
   spec.static_scales = spec.format == Format::fp8_row && plan.model.own_format && plan.model.own_format->static_scales;
   if (gemm.name == "head") spec.n = round_up(spec.n * plan.parallelism.tp, kVocabularyUnit) / plan.parallelism.tp;
-  if (gemm.swiglu_parameters && spec.format == Format::mxfp4_a16) spec.n = round_up(spec.n, 2 * packed::kSlabRows);
+  if (gemm.swiglu_parameters && traits(spec.format).w == Encoding::mxfp4)
+    spec.n = round_up(spec.n, 2 * packed::kSlabRows);
   std::vector<Case> cases =
       gemm.experts > 0 ? expert_cases(spec, gemm, busiest_routing(plan, gemm, tokens)) : std::vector{spec};
   if (gemm.bias && gemm.experts == 0) {  // one rank adds it, or the engine does

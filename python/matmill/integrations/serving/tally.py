@@ -22,9 +22,9 @@ class Tally:
     def leave(self, layer: nn.Module, reason: str) -> None:
         self._places[layer] = self._stays(reason.removeprefix("cannot load the layer: "))
 
-    def take(self, layer: nn.Module, weight: object) -> None:
+    def take(self, layer: nn.Module, weight: object, product_format: str | None) -> None:
         if layer in self._places:  # and so not reloaded
-            self._places[layer] = f"run on matmill in {getattr(weight, 'format', '16 bits')}"
+            self._places[layer] = f"run on matmill in {product_format or getattr(weight, 'format', '16 bits')}"
 
     def log_when_complete(self) -> None:
         if sum(place is not None and place.startswith("run") for place in self._places.values()) == 1:

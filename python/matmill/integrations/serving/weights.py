@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import matmill
+from matmill._native.formats import W4A8
 
 Arrays = dict[str, Tensor]
 
@@ -22,13 +23,9 @@ class Source(NamedTuple):
 
 
 def linear_refusal(layer: Any, name: str) -> str | None:
-    if "W4A8" in _scheme(layer):  # as a weight-only product, its prefill would be slower
+    if _scheme(layer).endswith("Int"):  # without their integer activations, prefill would be slower
         return _scheme(layer)
     return "their weights are read by other kernels" if name.endswith(("kv_b_proj", "conv1d", "wo_a")) else None
-
-
-def quantizes_x(layer: Any) -> bool:
-    return not ("A16" in _scheme(layer) or getattr(layer, "fp8_weight_only", False))
 
 
 def _scheme(layer: Any) -> str:
@@ -98,13 +95,18 @@ def _for_each_row(scales: Tensor, widths: Sequence[int]) -> Tensor:
 
 
 def in_format(w: Tensor, format: str | None) -> Tensor:
-    return w if format is None else matmill.quantize(w, format)
+    return w if format is None else matmill.quantize(w, format.removesuffix("-a8"))
 
 
-def product_format(w: Tensor, quantizes_x: bool) -> str | None:
-    """Hopper has no tensor cores for the other formats, so those are weight-only."""
-    format = getattr(w, "format", None)
-    return format if quantizes_x and format in ("fp8-row", "fp8-block") else None
+def product_format(layer: Any, w: Tensor, fp8_activations: bool | None = None) -> str | None:
+    """As the checkpoint says, or for 4-bit weights `fp8_activations`. Hopper has no tensor cores for the other
+    formats, so those are weight-only."""
+    format, scheme = getattr(w, "format", None), _scheme(layer)
+    if format in W4A8:
+        is_asked = "W4A8" in scheme + type(layer.quant_method).__name__ if fp8_activations is None else fp8_activations
+        return W4A8[format] if is_asked else None
+    is_weight_only = "A16" in scheme or getattr(layer, "fp8_weight_only", False)
+    return format if format in ("fp8-row", "fp8-block") and not is_weight_only else None
 
 
 def static_amax(scales: Sequence[Tensor | None], format: str | None) -> nn.Parameter | None:

@@ -35,6 +35,7 @@ class Method(QuantizeMethodBase):  # type: ignore[misc]
         self.batch_invariant = bool(get_exec().deterministic.enable_deterministic_inference)
         self.most_tokens = max(get_schedule().chunked_prefill_size or 0, get_schedule().max_prefill_tokens)
         self.is_packed = False
+        self.format: str | None = None  # of its products, once they are prepared
 
     @staticmethod
     def refusal(stock: Any, layer: Any, name: str) -> str | None:
@@ -67,7 +68,7 @@ class Method(QuantizeMethodBase):  # type: ignore[misc]
             for prefix, w in found.items():
                 self._install(layer, w, prefix)
             self.prepare(layer)
-            tally.take(layer, w)
+            tally.take(layer, w, self.format)
         tally.log_when_complete()
 
     def _install(self, layer: Any, w: Tensor, prefix: str) -> None:
@@ -115,7 +116,7 @@ class LinearMethod(Method):
 
     def prepare(self, layer: Any) -> None:
         w, bias = weights.held(layer), getattr(layer, "bias", None)
-        self.format = weights.product_format(w, weights.quantizes_x(layer))
+        self.format = weights.product_format(layer, w)
         self.amax = weights.static_amax([getattr(layer, "input_scale", None)], self.format)
 
         def largest_products() -> None:
@@ -166,7 +167,7 @@ class ExpertsMethod(Method, FusedMoEMethodBase):  # type: ignore[misc]
 
     def prepare(self, layer: Any) -> None:
         first, second = weights.held(layer, "w13_"), weights.held(layer, "w2_")
-        self.format = weights.product_format(first, quantizes_x=True)
+        self.format = weights.product_format(layer, first)
         scales = [getattr(layer, f"{prefix}input_scale", None) for prefix in ("w13_", "w2_")]
         self.amax = weights.static_amax(scales, self.format)
         weights.warm(

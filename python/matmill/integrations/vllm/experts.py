@@ -19,6 +19,8 @@ _METHODS = _INTERLEAVED_METHODS | {
     "AutoAWQMoEMethod",
     "CompressedTensorsW8A8Fp8MoEMethod",
     "CompressedTensorsWNA16MoEMethod",
+    "CompressedTensorsW4A8Fp8MoEMethod",
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
     "CompressedTensorsW4A4Nvfp4MoEMethod",
     "CompressedTensorsW4A4Mxfp4MoEMethod",
     "ModelOptFp8MoEMethod",
@@ -76,7 +78,6 @@ def refusal(method: Any, layer: Any, settings: Settings) -> str | None:
 
 
 class ExpertsMethod(Method):
-    format: str | None
     activation: str | matmill.Swiglu
     moe: Any
 
@@ -121,7 +122,7 @@ class ExpertsMethod(Method):
 
     def prepare(self, layer: Any) -> None:
         first, second = weights.held(layer, "w13_"), weights.held(layer, "w2_")
-        self.format = weights.product_format(first, quantizes_x=True)
+        self.format = weights.product_format(layer, first, self.settings.fp8_activations)
         self.activation = cast(str | matmill.Swiglu, activation_of(layer))
         scales = [getattr(layer, f"{prefix}input_scale", None) for prefix in ("w13_", "w2_")]
         layer.matmill_amax = weights.static_amax(scales, self.format)

@@ -38,8 +38,6 @@ def stays_plain(name: str) -> bool:
 
 
 class LinearMethod(Method):
-    format: str | None
-
     def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
         super().create_weights(layer, *arguments, **keywords)
         for name in ("input_quant_key", "_input_quant_key"):  # or the layer before may quantize x for the stock kernel
@@ -50,7 +48,7 @@ class LinearMethod(Method):
 
     def prepare(self, layer: Any) -> None:
         w, bias, (widths, columns) = weights.held(layer), getattr(layer, "bias", None), _sizes(layer)
-        self.format = weights.product_format(w, weights.quantizes_x(layer))
+        self.format = weights.product_format(layer, w, self.settings.fp8_activations)
         layer.matmill_amax = weights.static_amax([getattr(layer, "input_scale", None)], self.format)
         self.fp8_linear = None  # or vLLM may warm the stock kernel, on parameters that are gone
         may_fuse = self.settings.fuses_swiglu and widths == widths[:1] * 2 and fusion.can_fuse(widths[0])

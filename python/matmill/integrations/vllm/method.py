@@ -17,6 +17,7 @@ class Method(Extension):
     settings: Settings
     name: str
     new_format: str | None  # to which the layer's plain weights are quantized
+    format: str | None  # of its products, once they are prepared
 
     def read(self, layer: Any) -> dict[str, Tensor]:
         """The weights, by the prefix of their parameters. Raises ValueError for a layout that we lack."""
@@ -58,7 +59,7 @@ class Method(Extension):
             for prefix, w in found.items():
                 weights.install(layer, weights.in_format(w, self.new_format), prefix)
             self.prepare(layer)
-            tally.take(layer, weights.held(layer, prefix))
+            tally.take(layer, weights.held(layer, prefix), self.format)
         tally.log_when_complete()
 
     def source(self, layer: Any) -> weights.Source:

@@ -13,13 +13,14 @@ import matmill
 from _matmill_vllm import HOOKS_CHANGED
 from matmill.integrations.vllm.fusion import FuseSwiglu
 
-_FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4")
+_FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4", "int4-a8", "mxfp4-a8")
 
 
 @dataclass(frozen=True)
 class Settings:
     checkpoint: dict[str, Any] | None  # its quantization_config
     format: str | None  # for a plain checkpoint's layers
+    fp8_activations: bool | None  # for int4 and MXFP4 weights; None follows the checkpoint
     batch_invariant: bool
     most_tokens: int
     has_adapters: bool
@@ -37,17 +38,32 @@ def known_hooks() -> Iterator[None]:
         raise RuntimeError(HOOKS_CHANGED % error) from error
 
 
-def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
-    """While a worker builds its model, which is before it compiles or loads anything."""
-    engine = get_current_vllm_config()
-    options = engine.additional_config.setdefault("matmill", {})
-    if not isinstance(options, dict) or options.keys() - {"format", "version"}:
-        raise ValueError(f'additional_config["matmill"] is {options!r}; it takes only a format: {{"format": "int4"}}')
-    format = options.get("format")
+def _checked(options: object, checkpoint: dict[str, Any] | None) -> tuple[str | None, bool | None]:
+    """The format, and fp8_activations."""
+    if not isinstance(options, dict) or options.keys() - {"format", "fp8_activations", "version"}:
+        raise ValueError(
+            f'additional_config["matmill"] is {options!r}; it takes only a format and fp8_activations, '
+            'as in {"format": "int4"}'
+        )
+    format, fp8_activations = options.get("format"), options.get("fp8_activations")
     if format is not None and format not in _FORMATS:
         raise ValueError(f"matmill's format is {format!r}; it must be one of {', '.join(_FORMATS)}")
     if format is not None and checkpoint is not None:
         raise ValueError(f"matmill's format {format} is for a plain checkpoint, and this one is quantized")
+    if not isinstance(fp8_activations, bool | None):
+        raise ValueError(f"matmill's fp8_activations is {fp8_activations!r}; it must be true or false")
+    if fp8_activations is not None and checkpoint is None:
+        raise ValueError(
+            "matmill's fp8_activations is for a 4-bit checkpoint; for a plain one, name int4-a8 or mxfp4-a8"
+        )
+    return format, True if format and format.endswith("-a8") else fp8_activations
+
+
+def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
+    """While a worker builds its model, which is before it compiles or loads anything."""
+    engine = get_current_vllm_config()
+    options = engine.additional_config.setdefault("matmill", {})
+    format, fp8_activations = _checked(options, checkpoint)
     options["version"] = matmill.__version__  # additional_config is part of the compile cache's key
     if format or checkpoint:  # the other mode writes a checkpoint's layout over the weights, and packed ones lack it
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
@@ -59,6 +75,7 @@ def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
     return Settings(
         checkpoint,
         format,
+        fp8_activations,
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
         most_tokens=engine.scheduler_config.max_num_batched_tokens,
         has_adapters=engine.lora_config is not None,
