@@ -1,6 +1,7 @@
 // Writes that stop part of the way.
 #pragma once
 
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -40,13 +41,14 @@ template <class Work>
 bool is_killed_writing(rlim_t bytes, const Work& work) {
   const pid_t child = fork();
   if (child == 0) {
-    const FullDisk disk(bytes, [](int /*signal*/) { raise(SIGKILL); });
+    prctl(PR_SET_DUMPABLE, 0);
+    const FullDisk disk(bytes, SIG_DFL);  // TSan runs no handler in the child of a process with threads
     [&]() noexcept { work(); }();
     _exit(0);
   }
   int status = 0;
   waitpid(child, &status, 0);
-  return WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+  return WIFSIGNALED(status) && WTERMSIG(status) == SIGXFSZ;
 }
 
 }  // namespace matmill
