@@ -111,12 +111,13 @@ def assert_read_by_transformers(kind, folder, model):
     assert_logits_match(logits(theirs), logits(model).float(), 0.03)
 
 
-def test_mixed_formats_and_ragged_groups_are_saved(tmp_path):
+def test_mixed_formats_and_ragged_groups_are_saved(tmp_path, caplog):
     model = matmill.convert(build("qwen2", intermediate_size=192), "int4", skip="*_attn")
     matmill.convert(model, "fp8-row").save_pretrained(tmp_path)
     assert len(json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]) == 3
     assert_logits_match(logits(matmill.from_pretrained(tmp_path)), logits(model).float(), 1e-3)
     assert_read_by_transformers("qwen2", tmp_path, model)
+    assert "Could not match" not in caplog.text
 
 
 @pytest.mark.parametrize(

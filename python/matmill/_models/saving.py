@@ -165,8 +165,11 @@ class _Writer:
             raise ValueError(
                 f"Transformers would decode FP4 to bfloat16 in this {self._model.dtype} model; cast it first"
             )
-        targets = [["Linear"], *(sorted(set(self._targets[scheme])) for scheme in schemes[1:])]
-        groups = {f"group_{i}": scheme.config_group(targets[i]) for i, scheme in enumerate(schemes)}
+        named = [scheme.config_group(sorted(set(self._targets[scheme]))) for scheme in schemes[1:]]
+        others = schemes[0].config_group(["Linear"])
+        # Transformers decodes experts by the first group, but warns that names after "Linear" match nothing.
+        in_order = [others, *named] if self._expert_schemes else [*named, others]
+        groups = {f"group_{i}": group for i, group in enumerate(in_order)}
         containers = {group["format"] for group in groups.values()}
         return {
             "quant_method": "compressed-tensors",

@@ -121,11 +121,12 @@ std::vector<Json> config_groups(const ModelPlan& plan, const Exceptions& excepti
   // Transformers decodes experts by the first group that mentions them.
   if (of_experts != nullptr && storages.size() > 1)
     groups.push_back(config_group(of_experts->storage, {kExpertsPattern}));
-  groups.push_back(config_group(commonest->second, {"Linear"}));
   for (const auto& entry : storages) {
     if (&entry != &*commonest && count(entry) > 0)
       groups.push_back(config_group(entry.second, exceptions.patterns(entry.first)));
   }
+  // Last, or compressed-tensors warns that the patterns after it match nothing.
+  groups.push_back(config_group(commonest->second, {"Linear"}));
   return groups;
 }
 
