@@ -103,8 +103,9 @@ def product_format(layer: Any, w: Tensor, fp8_activations: bool | None = None) -
     formats, so those are weight-only."""
     format, scheme = getattr(w, "format", None), _scheme(layer)
     if format in W4A8:
-        is_asked = "W4A8" in scheme + type(layer.quant_method).__name__ if fp8_activations is None else fp8_activations
-        return W4A8[format] if is_asked else None
+        if fp8_activations is None:  # a linear layer's scheme tells, and the name of the experts' method
+            fp8_activations = "W4A8" in scheme or "W4A8" in type(layer.quant_method).__name__
+        return W4A8[format] if fp8_activations else None
     is_weight_only = "A16" in scheme or getattr(layer, "fp8_weight_only", False)
     return format if format in ("fp8-row", "fp8-block") and not is_weight_only else None
 

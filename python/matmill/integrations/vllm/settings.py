@@ -11,9 +11,10 @@ from vllm.config import get_current_vllm_config
 
 import matmill
 from _matmill_vllm import HOOKS_CHANGED
+from matmill._native.formats import W4A8
 from matmill.integrations.vllm.fusion import FuseSwiglu
 
-_FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4", "int4-a8", "mxfp4-a8")
+_FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4", *W4A8.values())
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _checked(options: object, checkpoint: dict[str, Any] | None) -> tuple[str | 
         raise ValueError(
             "matmill's fp8_activations is for a 4-bit checkpoint; for a plain one, name int4-a8 or mxfp4-a8"
         )
-    return format, True if format and format.endswith("-a8") else fp8_activations
+    return format, format in W4A8.values() or fp8_activations
 
 
 def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
