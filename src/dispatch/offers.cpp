@@ -34,15 +34,6 @@ struct Inquiry {
   const Registration& entry;
   const GpuInfo& gpu;
   Breadth breadth;
-  bool* passed_over;  ///< set once untried kernels are left out; null to have them too
-
-  template <class P>
-  [[nodiscard]] BasicOffer<P> unless_untried(BasicOffer<P> offered, const P& problem) const {
-    const auto is_untried = entry.service(problem).is_untried;
-    if (offered.candidates.empty() || !passed_over || !is_untried || !is_untried(problem, gpu)) return offered;
-    *passed_over = true;
-    return {};
-  }
 
   /// The `fused` candidates and, if there are none or all are wanted, those of `in_steps()`.
   template <class P, class InSteps>
@@ -53,9 +44,7 @@ struct Inquiry {
   }
 
   [[nodiscard]] Offer in_any_layout(const Problem& problem) const {
-    const auto offer_product = [&](const Problem& product) {
-      return unless_untried(entry.products.offer(product, gpu, breadth), product);
-    };
+    const auto offer_product = [&](const Problem& product) { return entry.products.offer(product, gpu, breadth); };
     Offer offered = offer_product(problem);
     if (!offered.candidates.empty() || entry.runs_on_cpu) return offered;
     Offer staged = staged_operands::offer(problem, offer_product);
@@ -74,15 +63,13 @@ struct Inquiry {
     if (!quantizes_x(problem)) return offer_product(problem);
     if (problem.groups.divides_k) return training::offer_cast_ranges(problem, offer_product);
     const Offer fused = entry.offer_quantizing ? entry.offer_quantizing(problem, gpu, breadth) : Offer{};
-    return fused_first(unless_untried(fused, quantized_input::product_of(problem)), [&] {
-      return quantized_input::offer(problem, entry.x_scales, entry.interleaves_x, offer_product);
-    });
+    return fused_first(
+        fused, [&] { return quantized_input::offer(problem, entry.x_scales, entry.interleaves_x, offer_product); });
   }
 
   [[nodiscard]] MoeOffer ask(const MoeProblem& problem) const {
     return chunked_layer::offer(problem, [&](const MoeProblem& chunk) {
-      const MoeOffer fused =
-          entry.layers.offer ? unless_untried(entry.layers.offer(chunk, gpu, breadth), chunk) : MoeOffer{};
+      const MoeOffer fused = entry.layers.offer ? entry.layers.offer(chunk, gpu, breadth) : MoeOffer{};
       Inquiry of_products = *this;
       // Beside fused layers, the unfused one is only a baseline.
       if (!fused.candidates.empty()) of_products.breadth = Breadth::default_only;
@@ -93,7 +80,7 @@ struct Inquiry {
 };
 
 template <class P>
-BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth breadth, bool* passed_over = nullptr) {
+BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth breadth) {
   if (entry.runs_on_cpu != problem.device.is_cpu()) {
     return {{}, entry.runs_on_cpu ? "the tensors are on a GPU" : "the tensors are on the CPU"};
   }
@@ -105,7 +92,7 @@ BasicOffer<P> offer_of(const Registration& entry, const P& problem, Breadth brea
               text("the kernels need compute capability {}, and this card has {}",
                    dotted(entry.only_compute_capability), dotted(gpu.compute_capability))};
     }
-    return Inquiry{entry, gpu, breadth, passed_over}.ask(problem);
+    return Inquiry{entry, gpu, breadth}.ask(problem);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unavailable) throw;
     return {{}, error.what()};
@@ -149,18 +136,11 @@ PassOffer offer(Backend backend, const MoePassProblem& problem, Breadth breadth)
 }
 
 template <class P>
-BasicOffer<P> tried_offer(const Registration& entry, const P& problem) {
-  bool passed_over = false;
-  BasicOffer<P> offered = offer_of(entry, problem, Breadth::default_only, &passed_over);
-  if (passed_over) {
-    offered.refusal = "its own kernels for such a problem have not yet run on a GPU, and are used only if it is named";
-  } else if (!offered.candidates.empty()) {
-    offered.refusal.clear();
-  }
-  return offered;
+BasicOffer<P> default_offer(const Registration& entry, const P& problem) {
+  return offer_of(entry, problem, Breadth::default_only);
 }
 
-template Offer tried_offer(const Registration&, const Problem&);
-template MoeOffer tried_offer(const Registration&, const MoeProblem&);
+template Offer default_offer(const Registration&, const Problem&);
+template MoeOffer default_offer(const Registration&, const MoeProblem&);
 
 }  // namespace matmill

@@ -27,13 +27,12 @@ Choice<P> prefer(std::span<const Registration> entries, const P& problem, const 
       return expects_to_lose != nullptr && !is_empty(problem.out) && expects_to_lose(problem, gpu);
     };
     if (reserve && (entry.is_last_resort || loses())) continue;
-    const BasicOffer<P> offered = tried_offer(entry, problem);
+    const BasicOffer<P> offered = default_offer(entry, problem);
     const std::string_view title = name(entry.backend);
-    const bool serves = !offered.candidates.empty();
-    if (!offered.refusal.empty()) {
-      notes += text("; {} {}: {}", title, serves ? "takes a detour" : "refused", offered.refusal);
+    if (offered.candidates.empty()) {
+      notes += text("; {} refused: {}", title, offered.refusal);
+      continue;
     }
-    if (!serves) continue;
     if (reserve) {
       return {offered.candidates.front(), text("{} is expected to be faster than {}{}", title, reserve->reason, notes)};
     }

@@ -29,16 +29,6 @@ bool holds_for_a_product(bool (*holds)(const Problem&, const GpuInfo&), const Mo
   return holds(plan.gate_up(), gpu) || holds(plan.down(), gpu);
 }
 
-/// The switch for Hopper's kernels that no card has run. Take a line out once `matmill check` has passed on one.
-bool is_untried_on_hopper(const Problem& product, const GpuInfo& /*gpu*/) {
-  if (is_w4a8(format_of(product))) return true;
-  return product.groups.divides_k || (is_grouped(product) && is_transposed(product.w));
-}
-
-bool is_untried_on_hopper(const MoeProblem& layer, const GpuInfo& gpu) {
-  return holds_for_a_product(is_untried_on_hopper, layer, gpu);
-}
-
 bool cublaslt_emulates(const Problem& problem) {
   const Format format = format_of(problem);
   const bool in_fp8 = format == Format::fp8_tensor || format == Format::fp8_row || format == Format::fp8_block;
@@ -62,29 +52,19 @@ bool mma_loses(const MoeProblem& layer, const GpuInfo& gpu) {
   return holds_for_a_product(cublaslt::leads_on_blackwell, layer, gpu);
 }
 
-/// Of the products that `hopper` refuses, none has run on `mma`. On other cards it is that or a far slower way, as it
-/// is for 4-bit weights with FP8 activations while `hopper` is passed over.
-bool is_untried_on_mma(const Problem& product, const GpuInfo& gpu) {
-  return gpu.compute_capability == kHopper && !is_w4a8(format_of(product));
-}
-
-bool is_untried_on_mma(const MoeProblem& layer, const GpuInfo& gpu) {
-  return !mma::leads(layer, gpu) && !is_w4a8(format_of(layer));
-}
-
 constexpr std::array kRegistry = {
     Registration{.backend = Backend::hopper,
                  .only_compute_capability = kHopper,
-                 .products = {hopper::offer, hopper_loses, is_untried_on_hopper},
+                 .products = {hopper::offer, hopper_loses},
                  .offer_quantizing = hopper::offer_quantizing,
                  .interleaves_x = true,
-                 .layers = {hopper::offer, mma::leads, is_untried_on_hopper},
+                 .layers = {hopper::offer, mma::leads},
                  .offer_gathering = hopper::offer_gathering,
                  .default_kernels = [](int) { return hopper::default_kernels(); }},
     Registration{.backend = Backend::mma,
-                 .products = {mma::offer, mma_loses, is_untried_on_mma},
+                 .products = {mma::offer, mma_loses},
                  .offer_quantizing = mma::offer,
-                 .layers = {mma::offer, mma_loses, is_untried_on_mma},
+                 .layers = {mma::offer, mma_loses},
                  .default_kernels = mma::default_kernels},
     Registration{.backend = Backend::cublaslt,
                  .products = {cublaslt::offer},

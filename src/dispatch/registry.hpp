@@ -17,8 +17,6 @@ struct Service {
   BasicOffer<P> (*offer)(const P&, const GpuInfo&, Breadth) = nullptr;
   /// To a back end later in the list, should one serve the problem. The output is not empty.
   bool (*expects_to_lose)(const P&, const GpuInfo&) = nullptr;
-  /// Whether no card has yet run the kernels that offer() gives. The automatic choice then takes it for a refusal.
-  bool (*is_untried)(const P&, const GpuInfo&) = nullptr;
 };
 
 struct Registration {
@@ -27,8 +25,8 @@ struct Registration {
   int only_compute_capability = 0;  ///< 0 for every card
   /// So slow that it takes nothing from a back end that expects to lose.
   bool is_last_resort = false;
-  /// offer() and is_untried() never see quantize_x. After a refusal they are asked again with the operands copied,
-  /// then without the epilogue.
+  /// offer() never sees quantize_x. After a refusal it is asked again with the operands copied, then without the
+  /// epilogue.
   Service<Problem> products;
   /// Kernels that quantize x themselves. Every back end also serves quantize_x as a step of its own.
   Offer (*offer_quantizing)(const Problem&, const GpuInfo&, Breadth) = nullptr;
@@ -52,9 +50,8 @@ std::span<const Registration> registry();
 
 const Registration& registration_of(Backend backend);
 
-/// Like offer(), but as the automatic choice sees it: without the candidates whose kernels no card has run.
-/// If it left any out, its refusal says so, even beside a candidate that goes another way.
+/// Like offer(), for a registration that need not be in the list.
 template <class P>
-BasicOffer<P> tried_offer(const Registration& entry, const P& problem);
+BasicOffer<P> default_offer(const Registration& entry, const P& problem);
 
 }  // namespace matmill

@@ -77,6 +77,7 @@ bool beats_cublaslt(const Problem& product, const GpuInfo& gpu) {
   if (is_grouped(product) || product.options.batch_invariant) return true;
   const Format format = format_of(product);
   if (is_plain(format)) return false;
+  if (gpu.compute_capability == kHopper && multiplies_in_fp8(format) && !is_w4a8(format)) return false;
   const int64_t m = product.x.rows * (product.w.batches == 1 ? product.x.batches : 1);
   // Where cuBLASLt has no kernel for a format, it first decodes all of the weight. That is worth it once the time of
   // the product counts for more: soon on a card whose fastest instruction is not mma.sync, and late on the others.

@@ -36,11 +36,6 @@ Lineup lineup_of(Backend backend, Breadth breadth, const std::vector<P>& problem
   if (lineup.contenders.empty()) return lineup;
   const auto choice = choose(problems.front());
   if (choice->candidate->backend() != backend) return lineup;
-  // The API passes over a default whose kernels no card has run, for another of the same back end.
-  if (lineup.contenders.front().config != choice->candidate->config()) {
-    lineup.contenders.insert(lineup.contenders.begin(),
-                             lineup_of(BasicOffer<P>{{choice->candidate}, {}}, problems).contenders.front());
-  }
   Contender& first = lineup.contenders.front();
   first.chosen = true;
   first.workspace_bytes = caller_workspace_bytes(*choice->candidate);
