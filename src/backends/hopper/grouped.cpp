@@ -129,8 +129,8 @@ GroupedConfig default_grouped_config(const Problem& problem, const GpuInfo& gpu,
       !config.shape.narrow_short_tiles && blocks * config.shape.weight_bytes() <= 64 << 10 ? 2 : 1;
   // Where the output is a large part of the traffic, evicting the weights first was measured 11% slower.
   config.evict_first = rows_per_expert <= 4 * blocks;
-  // Pairs keep fewer bytes in flight, which matters until memory is the limit.
-  config.pairs_stages = !operands.decodes_weights() && wide_tiles >= gpu.sm_count;
+  // Pairs keep fewer bytes in flight, which matters unless memory is the limit.
+  config.pairs_stages = !operands.decodes_weights() && wide_tiles >= gpu.sm_count && rows_per_expert <= 256;
   // With fewer rows, too many of the first experts have none. A product that gathers also waits for the routing.
   if (rows_per_expert >= 2)
     config.prefetch_stages = ceil_div((gathers ? 2 : 1) * kPrefetchBytes, config.shape.weight_bytes());

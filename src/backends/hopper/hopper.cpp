@@ -16,8 +16,7 @@
 namespace matmill::hopper {
 namespace {
 
-/// For groups that divide the rows. The ranged kernel has not been timed against the grouped one, so it comes first
-/// only for a transposed w, which neither has run.
+/// For groups that divide the rows. The ranged kernel comes first only for a transposed w, where it was measured.
 Offer offer_by_rows(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
   if (std::string reason = grouped_refusal(problem); !reason.empty()) return {{}, reason};
   Offer first = offer_grouped(problem, gpu, breadth);

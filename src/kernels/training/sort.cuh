@@ -20,10 +20,11 @@ struct SortStep {
 };
 
 /// A stable sort, with a block for each expert. Each warp takes a span of the pairs twice: to count, and to place.
+/// Placing leaves just the pairs in `token_of_slot`, so that no warp waits for a weight.
 struct SortPairs {
   using Params = SortStep;
-  static constexpr int kThreads = 512;
-  static constexpr int kMinBlocks = 2;
+  static constexpr int kThreads = kWarpSize * kWarpSize;
+  static constexpr int kMinBlocks = 1;
 
   static MATMILL_DEVICE void run(const Params& p) {
     const Choices& choices = p.route.choices;
@@ -73,21 +74,28 @@ struct SortPairs {
     if (lane == 0) belows[warp_index()] = below, owns[warp_index()] = own;
     sync_block();
 
-    uint32_t next = warp_total((lane < kWarps ? belows[lane] : 0) + (lane < warp_index() ? owns[lane] : 0));
+    const uint32_t first = warp_total(belows[lane]);
+    const uint32_t end = first + warp_total(owns[lane]);
+    uint32_t next = first + warp_total(lane < warp_index() ? owns[lane] : 0);
     if (thread_index() == 0 && own_expert == 0) route.offsets[0] = 0;
-    if (thread_index() == kThreads - 1) route.offsets[own_expert + 1] = static_cast<int32_t>(next + own);
+    if (thread_index() == 0) route.offsets[own_expert + 1] = static_cast<int32_t>(end);
     for_each_pair<Id, kDense>(route.choices, [&](uint32_t pair, uint32_t expert) {
       const uint32_t owned = ballot(expert == own_expert);
       if (expert == own_expert) {
-        const auto slot = static_cast<int32_t>(next) + count_bits(owned & ((1U << lane) - 1));
-        route.slot_of_pair[pair] = slot;
-        route.token_of_slot[slot] = static_cast<int32_t>(pair / route.choices.top_k);
-        p.copy_weight(pair, slot);
+        route.token_of_slot[next + count_bits(owned & ((1U << lane) - 1))] = static_cast<int32_t>(pair);
       } else if (own_expert == 0 && expert >= route.choices.experts && pair < route.choices.pairs) {
         route.slot_of_pair[pair] = -1;
       }
       next += count_bits(owned);
     });
+    sync_block();
+
+    for (uint32_t slot = first + thread_index(); slot < end; slot += kThreads) {
+      const auto pair = static_cast<uint32_t>(route.token_of_slot[slot]);
+      route.slot_of_pair[pair] = static_cast<int32_t>(slot);
+      route.token_of_slot[slot] = static_cast<int32_t>(pair / route.choices.top_k);
+      p.copy_weight(pair, static_cast<int32_t>(slot));
+    }
   }
 };
 
