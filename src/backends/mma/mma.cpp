@@ -47,6 +47,16 @@ BasicOffer<P> joined(const BasicOffer<P>& strips, BasicOffer<P> tiles, bool stri
   return {all, {}};
 }
 
+/// Tiles read rows of the canonical layout faster, and tokens sooner. Strips still win where they save a quantizer's
+/// launch or a split of k, and for a weight so small that the time is mostly that of starting.
+bool suits_strips(const Problem& problem) {
+  constexpr int64_t kSmallBytes = 12 << 20;
+  if (problem.x.rows > kernels::kMostStripTokens) return false;
+  const bool is_small = problem.w.rows * problem.w.cols * bits_of(problem.w.values.type) / 8 <= kSmallBytes;
+  return quantizes_x(problem) || (problem.w.packed && problem.x.rows <= 4) ||
+         (is_small && (problem.x.rows == 1 || problem.w.cols <= 2048));
+}
+
 double bytes_of(const MoeProblem& layer) {
   return static_cast<double>(storage_bytes(layer.w_gate_up) + storage_bytes(layer.w_down));
 }
@@ -64,8 +74,8 @@ bool suits_strips(const MoeProblem& layer, const GpuInfo& gpu) {
 }  // namespace
 
 Offer offer(const Problem& problem, const GpuInfo& gpu, Breadth breadth) {
-  return joined(offer_strips(problem, gpu, breadth), offer_tiles(problem, gpu, breadth),
-                problem.x.rows <= kernels::kMostStripTokens, breadth);
+  return joined(offer_strips(problem, gpu, breadth), offer_tiles(problem, gpu, breadth), suits_strips(problem),
+                breadth);
 }
 
 MoeOffer offer(const MoeProblem& layer, const GpuInfo& gpu, Breadth breadth) {

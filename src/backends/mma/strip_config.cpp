@@ -36,6 +36,14 @@ StripShape usual_shape(const kernels::Operands& operands, StripRole role, int co
   return shape;
 }
 
+/// For a dense weight with too few rows to fill the card with the usual tiles.
+StripShape narrow_shape(const kernels::Operands& operands, int compute_capability) {
+  if (!operands.packed()) return {operands, StripRole::dense, 1, 3, 16};
+  return {operands, StripRole::dense, 1, 2, compute_capability == kHopper ? 32 : 16};
+}
+
+bool can_hold_gate(const StripShape& shape) { return shape.strips > 1 || !shape.operands.packed(); }
+
 /// For a block that has an SM to itself.
 StripShape deep_shape(const kernels::Operands& operands, StripRole role) { return {operands, role, 1, 2, 16}; }
 
@@ -71,14 +79,27 @@ StripConfig default_by_token(const StripSizes& sizes) {
   return arranged(shape, sizes, 8, 0);
 }
 
+/// As many warps share a tile's k as leave all of them on the card at once.
+StripConfig default_dense(const StripSizes& sizes) {
+  const StripShape usual = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
+  const StripShape narrow = narrow_shape(sizes.operands, sizes.compute_capability);
+  const int64_t rows = sizes.width * (sizes.gated ? 2 : 1) * ceil_div(sizes.tokens, kernels::kMostStripTokens);
+  const bool is_narrow = rows <= sizes.sm_count * narrow.tile_rows() && (!sizes.gated || can_hold_gate(narrow));
+  const StripShape shape = is_narrow ? narrow : usual;
+  const int64_t room = int64_t{shape.warps_per_sm} * sizes.sm_count / ceil_div(rows, shape.tile_rows());
+  const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(room, 4, shape.most_warps())));
+  // Each block stages the tokens, so with several it pays to have one block on an SM.
+  const bool fills_sm = sizes.tokens > 2 && 2 * parts == shape.most_warps();
+  return arranged(shape, sizes, fills_sm ? 2 * parts : std::max(parts, 8), parts);
+}
+
 /// The fewer the tiles and the longer k, the more warps share one.
-StripConfig default_by_tile(const StripSizes& sizes) {
+StripConfig default_by_expert(const StripSizes& sizes) {
   const StripShape shape = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
   const int64_t tiles =
       std::min(sizes.pairs(), sizes.experts) * sizes.width * (sizes.gated ? 2 : 1) / shape.tile_rows();
   const int most = shape.most_warps();
   if (tiles <= 2 * sizes.sm_count && sizes.steps() >= 2 * most) return arranged(shape, sizes, most, most);
-  if (sizes.role == StripRole::dense) return arranged(shape, sizes, 8, 4);
   if (sizes.operands.packed() && 8 * tiles <= int64_t{shape.warps_per_sm} * sizes.sm_count)
     return arranged(shape, sizes, 8, 8);
   const bool fills_card = 4 * tiles > int64_t{shape.warps_per_sm} * sizes.sm_count;
@@ -121,17 +142,21 @@ kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& s
 std::vector<StripShape> default_strip_shapes(const kernels::Operands& operands, StripRole role,
                                              int compute_capability) {
   const StripShape usual = usual_shape(operands, role, compute_capability);
+  if (role == StripRole::dense) return {usual, narrow_shape(operands, compute_capability)};
   if (role != StripRole::by_token || operands.packed()) return {usual};
   return {usual, deep_shape(operands, role)};
 }
 
 std::vector<StripConfig> strip_configs(const StripSizes& sizes, bool all) {
-  const StripConfig best = sizes.role == StripRole::by_token ? default_by_token(sizes) : default_by_tile(sizes);
+  const StripConfig best = sizes.role == StripRole::dense      ? default_dense(sizes)
+                           : sizes.role == StripRole::by_token ? default_by_token(sizes)
+                                                               : default_by_expert(sizes);
   if (!fits(best, sizes)) return {};
   std::vector<StripConfig> configs = {best};
   if (!all) return configs;
   for (const StripShape& shape : default_strip_shapes(sizes.operands, sizes.role, sizes.compute_capability)) {
-    for (const auto& [warps, parts] : {std::pair{4, 1}, {4, 2}, {4, 4}, {8, 2}, {8, 4}, {8, 8}, {16, 16}}) {
+    if (sizes.role == StripRole::dense && sizes.gated && !can_hold_gate(shape)) continue;
+    for (const auto& [warps, parts] : {std::pair{4, 1}, {4, 2}, {4, 4}, {8, 2}, {8, 4}, {8, 8}, {16, 8}, {16, 16}}) {
       const StripConfig other = arranged(shape, sizes, warps, parts);
       if (fits(other, sizes) && std::ranges::count(configs, other.name(), &StripConfig::name) == 0)
         configs.push_back(other);

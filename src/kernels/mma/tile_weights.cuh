@@ -107,9 +107,8 @@ class PackedWeights {
   using Share = PackedShare<kOperands>;
   using Warp = TileWarp<kShape>;
 
-  /// A height at which int4's decoder scales the weights. In tall tiles, also the one at which MXFP4's has no branch to
-  /// keep it from mixing with the products.
-  static constexpr int kDecodedAs = kShape.tokens <= 32 ? 32 : 192;
+  /// A height at which int4's decoder scales the weights, and MXFP4's has no branch to keep it from the products.
+  static constexpr int kDecodedAs = 192;
   static constexpr int kPieceBytes = kWarpSize * kChunkBytes;
   static constexpr int kPieces = kStripRows * kShape.run_bytes() / kPieceBytes;
   static constexpr int kGroupBytes = 2 * kSlab.scale_size;
