@@ -33,8 +33,8 @@ struct Int4AsFp8 {
   }
 };
 
-/// Magnitudes are looked up in a table of E5M2 bytes, whose exponents take in how far the group's scale lies below the
-/// row's greatest in the slab. That one is left for the sums.
+/// Magnitudes are looked up in a table of E5M2 bytes, whose exponents take in how far the group's scale lies below a
+/// ceiling. That is left for the sums.
 class Mxfp4AsFp8 {
  public:
   /// The most binades that E5M2's normal numbers have to spare.
@@ -44,29 +44,33 @@ class Mxfp4AsFp8 {
 
   Mxfp4AsFp8() = default;
 
-  /// The bytes of rows r and r + 8 alternate.
-  MATMILL_DEVICE explicit Mxfp4AsFp8(Words<2> scales) {
+  /// With a fixed ceiling of 2^6, which suits trained weights. In `scales`, the bytes of rows r and r + 8 alternate.
+  static MATMILL_DEVICE Mxfp4AsFp8 usual(Words<2> scales) { return {133 * kEachByte, scales}; }
+
+  /// With each row's greatest scale as its ceiling.
+  static MATMILL_DEVICE Mxfp4AsFp8 fitted(Words<2> scales) {
     const auto [first, second] = scales.word;
     const uint32_t of_rows[2] = {greater_halves(first << 8, second << 8), greater_halves(first, second)};
     const uint32_t both =
         greater_halves(pick_bytes(of_rows[0], of_rows[1], 0x5511), pick_bytes(of_rows[0], of_rows[1], 0x7733));
-    greatest_ = pick_bytes(greater_halves(both, kEachByte), 0, 0x2020);  // the byte 0 is no float's exponent
-    gaps_ = {{greatest_ - first, greatest_ - second}};
+    return {pick_bytes(greater_halves(both, kEachByte), 0, 0x2020), scales};  // the byte 0 is no float's exponent
   }
 
-  /// A quick test, which is false for trained weights.
-  [[nodiscard]] MATMILL_DEVICE bool may_be_too_wide() const {
-    return ((gaps_.word[0] | gaps_.word[1]) & 0xF0 * kEachByte) != 0;
+  /// Whether a scale lies above usual()'s ceiling, or too far below.
+  [[nodiscard]] MATMILL_DEVICE bool misses_a_scale() const {
+    constexpr uint32_t kSpare = (31 - kWidestGap) * kEachByte;
+    const auto [first, second] = gaps_.word;
+    return ((first | second | (first + kSpare) | (second + kSpare)) & 0xE0 * kEachByte) != 0;
   }
 
-  /// Whether decode() would give anything but the weights. Codes of zero, as in padding, are right with any gap.
+  /// Whether fitted() would decode anything but the weights. Codes of zero, as in padding, are right with any gap.
   [[nodiscard]] MATMILL_DEVICE bool is_too_wide(Words<2> words, int index) const {
     return (words.word[0] | words.word[1]) != 0 && greater(gap(index, 0), gap(index, 1)) > kWidestGap;
   }
 
   /// What decode() leaves out of row r or r + 8.
   [[nodiscard]] MATMILL_DEVICE float scale(int row) const {
-    const float power = bits_float((row == 0 ? greatest_ << 23 : greatest_ >> 1) & kInfinityBits);
+    const float power = bits_float((row == 0 ? ceilings_ << 23 : ceilings_ >> 1) & kInfinityBits);
     return exact_fma(power, power_of_two(-int{kNeutralGap}), exact_mul(power, 0));  // the byte 255 is NaN
   }
 
@@ -78,28 +82,29 @@ class Mxfp4AsFp8 {
   static MATMILL_DEVICE void decode(Fp8Step& step, Words<2> words, const uint32_t (&gaps)[2]) {
     const uint32_t low = pick_bytes(words.word[0], words.word[1], 0x6420);
     const uint32_t high = pick_bytes(words.word[0], words.word[1], 0x7531);
-    const uint32_t magnitudes[2] = {
-        mask_and_set(low >> 6, 0x03 * kEachByte,
-                     mask_and_set(high << 2, 0x04 * kEachByte, low << 4 & 0x70 * kEachByte)),
-        mask_and_set(low >> 3, 0x07 * kEachByte,
-                     mask_and_set(high >> 1, 0x10 * kEachByte, high << 3 & 0x60 * kEachByte))};
-    const uint32_t signs[2][2] = {{high, high << 6}, {high << 3, high << 1}};
+    const uint32_t magnitudes[2] = {high & 0x77 * kEachByte,
+                                    mask_and_set(low >> 2, 0x37 * kEachByte, low << 6 & 0x40 * kEachByte)};
+    const uint32_t signs[2][2] = {{low << 6, low << 2}, {high << 4, high}};
     MATMILL_UNROLL
     for (int reg = 0; reg < 4; ++reg) {
       const int row = reg % 2;
-      const uint32_t large = 0x7A787674U - gaps[row] * (4 * kEachByte);  // 2, 3, 4 and 6, times 2^13
-      const uint32_t small = (large << 8) - 0x06060800U;                 // 0, 0.5, 1 and 1.5
-      step[reg] = mask_and_set(pick_bytes(signs[row][0], signs[row][1], reg < 2 ? 0x5140 : 0x7362), kByteSigns,
+      const uint32_t large = 0x7A787674U - gaps[row] * (4 * kEachByte);       // 2, 3, 4 and 6, times 2^13
+      const uint32_t small = 0x72706C00U - gaps[row] * (4 * kEachByte << 8);  // 0, 0.5, 1 and 1.5
+      const uint32_t sign_bytes = (row == 0 ? 0x4051 : 0x5140) + reg / 2 * 0x2222;
+      step[reg] = mask_and_set(pick_bytes(signs[row][0], signs[row][1], sign_bytes), kByteSigns,
                                look_up_bytes(small, large, magnitudes[row] >> reg / 2 * 16));
     }
   }
 
  private:
+  MATMILL_DEVICE Mxfp4AsFp8(uint32_t ceilings, Words<2> scales)
+      : ceilings_(ceilings), gaps_{{ceilings - scales.word[0], ceilings - scales.word[1]}} {}
+
   [[nodiscard]] MATMILL_DEVICE uint32_t gap(int index, int row) const {
     return pick_bytes(index < 2 ? gaps_.word[0] : gaps_.word[1], 0, 0x4440 + index % 2 * 2 + row);
   }
 
-  uint32_t greatest_;
+  uint32_t ceilings_;
   Words<2> gaps_;
 };
 

@@ -74,32 +74,37 @@ MATMILL_HD constexpr int fp8_place(int row, int col) {
   return col / 32 * kSlabRows * 32 + place.word * 4 + col / 16 % 2 * 8 + place.reg * 2 + place.half;
 }
 
-/// The bit of a half word that holds bit `bit` of register `reg`'s code. int4 codes are plain nibbles. E2M1 bits are
-/// spread so that a shift and a mask leave sign, exponent and mantissa where a bf16 has them (bits 15 and 8 to 6).
-MATMILL_HD constexpr int code_bit(Encoding encoding, int reg, int bit) {
-  if (is_integer(encoding)) return reg * 4 + bit;
-  if (reg < 3) return (bit == 3 ? 15 : 6 + bit) - 3 * reg;
-  return bit == 0 ? 13 : bit == 3 ? 14 : 9 + bit;
+/// The bit of its word that holds bit `bit` of a code. int4 codes are plain nibbles.
+///
+/// An E2M1 sign lies nine bits above its magnitude, round the word's end, so that a rotation and a mask leave both
+/// where a bf16 has them. Four such patterns cannot fill 16 bits, so one bit of register 3 lies apart. The magnitudes
+/// of one row's two registers lie a nibble apart within a byte, which suits the lookups of fp8_decoders.cuh.
+MATMILL_HD constexpr int code_bit(Encoding encoding, CodePlace place, int bit) {
+  const int half = 16 * place.half;
+  if (is_integer(encoding)) return half + place.reg * 4 + bit;
+  if (place.reg == 3 && bit == 2) return half;
+  const int magnitude = (place.reg % 2 == 0 ? 8 : 2) + place.reg / 2 * 4;
+  return (half + magnitude + (bit == 3 ? 9 : bit)) % 32;
 }
 
 /// A code's share of its word.
 MATMILL_HD constexpr uint32_t deposit_code(Encoding encoding, CodePlace place, uint32_t code) {
   uint32_t word = 0;
-  for (int bit = 0; bit < 4; ++bit) word |= (code >> bit & 1U) << code_bit(encoding, place.reg, bit);
-  return word << 16 * place.half;
+  for (int bit = 0; bit < 4; ++bit) word |= (code >> bit & 1U) << code_bit(encoding, place, bit);
+  return word;
 }
 
 MATMILL_HD constexpr uint32_t extract_code(Encoding encoding, CodePlace place, uint32_t word) {
   uint32_t code = 0;
-  for (int bit = 0; bit < 4; ++bit)
-    code |= (word >> (16 * place.half + code_bit(encoding, place.reg, bit)) & 1U) << bit;
+  for (int bit = 0; bit < 4; ++bit) code |= (word >> code_bit(encoding, place, bit) & 1U) << bit;
   return code;
 }
 
 /// Register `reg` of a word of E2M1 codes, as two bf16 that equal the codes' values times 2^-126.
 MATMILL_HD constexpr uint32_t e2m1_pair(uint32_t word, int reg) {
-  if (reg < 3) return word << 3 * reg & 0x81C081C0U;
-  return (word << 1 & 0x80008000U) | (word >> 3 & 0x01800180U) | (word >> 7 & 0x00400040U);
+  if (reg == 3) return (word & 0x80C080C0U) | (word << 8 & 0x01000100U);
+  const int down = 2 + 2 * reg;
+  return (reg == 1 ? word << 4 : word >> down | word << (32 - down)) & 0x81C081C0U;
 }
 
 }  // namespace matmill::packed

@@ -62,10 +62,10 @@ TEST(Fp8Decoders, Mxfp4IsExactUnlessItSaysThatScalesLieTooFarApart) {
       Words<2> scales = {};
       for (int j = 0; j < 8; ++j)
         scales.word[j / 4] |= static_cast<uint32_t>((j / 2 == group ? own : others).at(j % 2)) << j % 4 * 8;
-      const Mxfp4AsFp8 decoder(scales);
+      const Mxfp4AsFp8 decoder = Mxfp4AsFp8::fitted(scales);
       const bool is_too_wide = i / 4 > 26;
       ASSERT_EQ(decoder.is_too_wide({{0, 1}}, group), is_too_wide);
-      ASSERT_TRUE(decoder.may_be_too_wide() || !is_too_wide);
+      ASSERT_TRUE(Mxfp4AsFp8::usual(scales).misses_a_scale() || !is_too_wide);
       ASSERT_FALSE(decoder.is_too_wide({}, group));
       for_each_weight(
           Encoding::mxfp4,
@@ -78,8 +78,26 @@ TEST(Fp8Decoders, Mxfp4IsExactUnlessItSaysThatScalesLieTooFarApart) {
   }
 }
 
+TEST(Fp8Decoders, TheUsualMxfp4CeilingIsExactUnlessItSaysThatItMissesAScale) {
+  for (int i = 0; i < 8 * 256; ++i) {
+    const int place = i % 8;
+    const int scale = i / 8;
+    Words<2> scales = {{0x78787878, 0x78787878}};
+    scales.word[place / 4] ^= static_cast<uint32_t>(scale ^ 0x78) << place % 4 * 8;
+    const Mxfp4AsFp8 decoder = Mxfp4AsFp8::usual(scales);
+    ASSERT_EQ(decoder.misses_a_scale(), scale < 107 || scale > 133);
+    if (decoder.misses_a_scale()) continue;
+    for_each_weight(
+        Encoding::mxfp4, [&](Fp8Step& step, Words<2> words) { decoder.decode(step, words, place / 2); },
+        [&](uint8_t byte, int row, uint32_t code) {
+          ASSERT_EQ(double{decode_e5m2(byte)} * decoder.scale(row),
+                    std::ldexp(double{decode_e2m1(code)}, (row == place % 2 ? scale : 0x78) - 127));
+        });
+  }
+}
+
 TEST(Fp8Decoders, AnMxfp4ScaleOf255MakesOnlyItsRowNan) {
-  const Mxfp4AsFp8 decoder(Words<2>{{0x7F7F7F7F, 0x7FFF7F7F}});
+  const Mxfp4AsFp8 decoder = Mxfp4AsFp8::fitted({{0x7F7F7F7F, 0x7FFF7F7F}});
   EXPECT_TRUE(std::isnan(decoder.scale(0)));
   EXPECT_FALSE(std::isnan(decoder.scale(1)));
 }

@@ -36,8 +36,10 @@ class FlippedBlock {
   }
 
   /// start(), for the first of two slabs whose block scales are in the ring too. Returns those.
-  MATMILL_DEVICE BlockScales start_staged(const Slab& slab, int first_token) {
-    start(panel_descriptor(slab.tokens + first_token * kPanelBytes), panel_descriptor(slab.weights));
+  MATMILL_DEVICE BlockScales start_staged(const Slab& slab, int first_token, Stagger<> stagger) {
+    stagger([&]() MATMILL_INLINED {
+      start(panel_descriptor(slab.tokens + first_token * kPanelBytes), panel_descriptor(slab.weights));
+    });
     const float* const tokens = &shared_at<float>(slab.token_scales) + first_token + flipped_token();
     const float* const weights = &shared_at<float>(slab.weight_scale);
     const TokenScales own = {{tokens[0], tokens[8]}};

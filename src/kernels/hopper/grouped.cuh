@@ -109,12 +109,13 @@ class Grouped {
       const int first_token = warpgroup * kSlabRows;
       FlippedSums halves[2] = {};
       FlippedBlock<kOperands, kShape.finish> block;
+      const Stagger<> stagger;
       MATMILL_ROLLED
       for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
         wait_for(stages);
         MATMILL_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const BlockScales scales = block.start_staged(geometry.slab(stages.slot(), 0, half), first_token);
+          const BlockScales scales = block.start_staged(geometry.slab(stages.slot(), 0, half), first_token, stagger);
           wgmma_wait<0>();
           if (half == 1) stages.release();
           block.add_to(halves[half], scales);

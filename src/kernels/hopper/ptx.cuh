@@ -35,6 +35,24 @@ MATMILL_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// For a block's only two multiplying warpgroups, which start equally many products: the second starts each once the
+/// first has. Started together, they would also end together, and both leave the tensor cores idle.
+template <bool kWanted = true>
+class Stagger {
+ public:
+  template <class Start>
+  MATMILL_DEVICE void operator()(Start start) const {
+    if (kWanted && is_second_) meet();
+    start();
+    if (kWanted && !is_second_) meet();
+  }
+
+ private:
+  bool is_second_ = kWanted && uniform(warp_index()) >= 4;
+
+  static MATMILL_DEVICE void meet() { sync_threads(8, 8 * kWarpSize); }
+};
+
 template <int kRegisters>
 MATMILL_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -301,10 +301,12 @@ class Stream {
   MATMILL_DEVICE void accumulate_flipped(Sums& sums, int row_warp, int k_group) const {
     const int first_token = row_warp / 4 * kSlabRows;
     FlippedBlock<kOperands, kShape.finish> block;
+    static_assert(kConsumerWarps == 8);
+    const Stagger<> stagger;
     for_each_stage(k_group, [&](int slot) {
       MATMILL_UNROLL
       for (int level = 0; level < kShape.depth; ++level) {
-        const BlockScales scales = block.start_staged(slab(slot, level, 0), first_token);
+        const BlockScales scales = block.start_staged(slab(slot, level, 0), first_token, stagger);
         wgmma_wait<0>();
         block.add_to(sums, scales);
       }

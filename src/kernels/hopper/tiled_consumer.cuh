@@ -124,7 +124,7 @@ class TiledConsumer {
 
   template <int kTokens>
   MATMILL_DEVICE void accumulate(float* result) requires(kOperands.w4a8()) {
-    W4a8Accumulator<kOperands, kTokens, 1, 128> sums;
+    W4a8Accumulator<kOperands, kTokens, 1, 128, /*kStaggered=*/(kTokens > 128)> sums;
     sums.template add_stages<1>(
         stages_, p_.weights.blocks, 1, [this](int slot, int /*slab*/) { return Tile::slab(p_, slot, warpgroup_); },
         [](const Ring& stage) { stage.wait_until_full(); }, [this](const Ring& stage) { Tile::release(p_, stage); });

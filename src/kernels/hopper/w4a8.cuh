@@ -1,8 +1,8 @@
 // The main loop for 4-bit weights and FP8 tokens, which all three kernels share.
 //
-// A slab is multiplied in two halves. The second is decoded while the tensor cores work on the first, and the next
-// slab's first while they work on the second, in the registers that the first has just left. Only the promotion of the
-// sums has nothing of its own warpgroup's beside it, and the other warpgroups' products fill that time.
+// A warp is held up while it starts its products, so little can hide beside them: the other warpgroup's products cover
+// all that lies between. That is kept short by decoding the next slab amid the promotion of this one's sums, since the
+// two use different units.
 #pragma once
 
 #include "kernels/fp8_decoders.cuh"
@@ -15,7 +15,7 @@ namespace matmill::kernels {
 
 /// Its sums are arranged as an Accumulator's. Promotion needs their registers twice, so a tile of over kMostAtOnce
 /// tokens is multiplied in two turns, by the same decoded weights.
-template <Operands kOperands, int kTokens, int kParts, int kMostAtOnce>
+template <Operands kOperands, int kTokens, int kParts, int kMostAtOnce, bool kStaggered = false>
 class W4a8Accumulator {
  public:
   using Sums = float[kTokens / 2];
@@ -27,18 +27,20 @@ class W4a8Accumulator {
   MATMILL_DEVICE void add_stages(Ring& stages, int count, int step, SlabOf slab_of, Await await, Release release) {
     if (count <= 0) return;
     await(stages);
-    open(slab_of(stages.slot(), 0));
-    decode_half_slab(0, first_codes_);
+    find(slab_of(stages.slot(), 0));
+    decode();
+    pin_weights();
     MATMILL_ROLLED
     for (int left = count; left > 0; --left) {
       const Ring current = stages;
-      stages.advance(step);
       MATMILL_UNROLL
       for (int i = 0; i < kSlabs; ++i) {
-        const bool ends_stage = i + 1 == kSlabs;
-        add(parts[i % kParts], !ends_stage || left > 1, [&]() MATMILL_INLINED {
-          if (ends_stage) await(stages);
-          open(ends_stage ? slab_of(stages.slot(), 0) : slab_of(current.slot(), i + 1));
+        add(parts[i % kParts], [&]() MATMILL_INLINED {
+          if (i + 1 < kSlabs) return find(slab_of(current.slot(), i + 1));
+          stages.advance(step);
+          // After the last slab, its stage's first is decoded again, in vain, which spares a branch.
+          find(slab_of(left > 1 ? stages.slot() : current.slot(), 0));
+          if (left > 1) await(stages);
         });
       }
       release(current);
@@ -53,14 +55,14 @@ class W4a8Accumulator {
   static constexpr int kFirstTurn = kTokens <= kMostAtOnce ? kTokens : round_up(kTokens / 2, 8);
   static constexpr int kTurns = kFirstTurn == kTokens ? 1 : 2;
 
-  // The addresses are worked out beside the decoding, where the tensor cores do not wait for them.
-  Slab opened_;
+  using Share = PackedShare<kOperands>;
+
+  Stagger<kStaggered> stagger_;
+  Slab slab_;
   uint64_t tokens_;
-  Words<4> first_codes_;
   Fp8Step weights_[kStepsPerPanel];
+  typename Share::Scales scales_;
   float block_[kFirstTurn / 2] = {};
-  Mxfp4AsFp8 mxfp4_;
-  bool is_too_wide_ = false;  ///< for a whole warp, which then drops what wgmma makes of the slab
 
   static MATMILL_DEVICE int thread() { return thread_index() % kWarpgroupSize; }
 
@@ -73,47 +75,66 @@ class W4a8Accumulator {
     return slab.weights + (step / 2 * kWarpgroupSize + thread()) * sizeof(Words<4>) + step % 2 * sizeof(Words<2>);
   }
 
-  MATMILL_DEVICE void open(const Slab& slab) {
-    if constexpr (!kInteger) mxfp4_ = Mxfp4AsFp8(shared_at<Words<2>>(scales_of(slab)));
-    opened_ = slab;
-    tokens_ = held_panel_descriptor(slab.tokens);
-    first_codes_ = shared_at<Words<4>>(codes_of(slab, 0));
-    if constexpr (!kInteger) {
-      is_too_wide_ = false;
-      if (__builtin_expect(ballot(mxfp4_.may_be_too_wide()) == 0, true)) return;
-      bool found = false;
-      MATMILL_ROLLED
-      for (int step = 0; step < kStepsPerPanel; ++step)
-        found |= mxfp4_.is_too_wide(shared_at<Words<2>>(codes_of(slab, step)), step);
-      is_too_wide_ = ballot(found) != 0;
-    }
+  MATMILL_DEVICE void pin_weights() {
+    MATMILL_UNROLL
+    for (int i = 0; i < 4 * kStepsPerPanel; ++i) asm volatile("" : "+r"(weights_[i / 4][i % 4])::"memory");
   }
 
-  MATMILL_DEVICE void decode_half_slab(int half, Words<4> codes) {
+  MATMILL_DEVICE void find(const Slab& slab) {
+    slab_ = slab;
+    tokens_ = held_panel_descriptor(slab.tokens);
+  }
+
+  MATMILL_DEVICE void decode() {
+    Share share;
+    share.read(thread(), [this]<class T>(T& part, int offset) { part = shared_at<T>(slab_.weights + offset); });
+    scales_ = share.scales;
     MATMILL_UNROLL
-    for (int step = 2 * half; step < 2 * half + 2; ++step) {
-      const Words<2> words = {{codes.word[step % 2 * 2], codes.word[step % 2 * 2 + 1]}};
+    for (int step = 0; step < kStepsPerPanel; ++step) {
+      const Words<2> words = {{share.code_word(2 * step), share.code_word(2 * step + 1)}};
       if constexpr (kInteger) {
-        const int pair = thread() / 4 * kGroups + step * kGroups / kStepsPerPanel;
-        const uint32_t zero_points =
-            kOperands.asymmetric ? shared_at<uint16_t>(opened_.weights + kLayout.zero_points_start() + 2 * pair) : 0;
+        const uint32_t zero_points = kOperands.asymmetric ? share.zero_points[Share::group_of(2 * step)] : 0;
         Int4AsFp8::decode<kOperands.asymmetric>(weights_[step], words, zero_points);
       } else {
-        mxfp4_.decode(weights_[step], words, step);
+        Mxfp4AsFp8::usual(scales_).decode(weights_[step], words, step);
       }
-      MATMILL_UNROLL
-      for (uint32_t& four : weights_[step]) asm volatile("" : "+r"(four)::"memory");
     }
   }
 
-  /// Starts the product of `count` steps by one turn's tokens.
-  MATMILL_DEVICE void start(int turn, int first_step, int count, bool keep) {
+  /// Reads one step at a time, as registers are short.
+  static MATMILL_DEVICE bool is_too_wide(const Slab& slab, const Mxfp4AsFp8& decoder) {
+    bool found = false;
+    MATMILL_ROLLED
+    for (int step = 0; step < kStepsPerPanel; ++step)
+      found |= decoder.is_too_wide(shared_at<Words<2>>(codes_of(slab, step)), step);
+    return ballot(found) != 0;
+  }
+
+  /// For a warp that has found an unusual MXFP4 scale.
+  MATMILL_DEVICE void decode_again(Sums& sums, const Slab& slab, float (&scales)[2]) {
+    const Mxfp4AsFp8 decoder = Mxfp4AsFp8::fitted(scales_);
+    if (is_too_wide(slab, decoder)) {
+      add_group_by_group(sums, slab);
+      MATMILL_UNROLL
+      for (int i = 0; i < 4 * kStepsPerPanel; ++i) weights_[i / 4][i % 4] = 0;
+    } else {
+      MATMILL_UNROLL
+      for (int step = 0; step < kStepsPerPanel; ++step)
+        decoder.decode(weights_[step], shared_at<Words<2>>(codes_of(slab, step)), step);
+      scales[0] = decoder.scale(0), scales[1] = decoder.scale(1);
+    }
+    pin_weights();
+  }
+
+  /// Starts the product of a group's steps by one turn's tokens.
+  MATMILL_DEVICE void start(int turn, int group) {
+    constexpr int kSteps = kStepsPerPanel / kGroups;
     const auto multiply = [&]<int kHeight>() {
       MATMILL_UNROLL
-      for (int step = first_step; step < first_step + count; ++step) {
+      for (int step = group * kSteps; step < (group + 1) * kSteps; ++step) {
         Wgmma<kHeight, kOperands.decoded_fp8(), kOperands.x>::from_registers(
             reinterpret_cast<float(&)[kHeight / 2]>(block_), weights_[step],
-            moved(tokens_, turn * kFirstTurn * kPanelBytes + step * kStepBytes), keep || step > first_step);
+            moved(tokens_, turn * kFirstTurn * kPanelBytes + step * kStepBytes), step % kSteps > 0 || never(slab_));
       }
     };
     wgmma_begin();
@@ -125,45 +146,35 @@ class W4a8Accumulator {
     wgmma_commit();
   }
 
-  MATMILL_DEVICE void promote(Sums& sums, int turn, const float (&scales)[2], bool wanted) {
-    wgmma_wait<0>();
-    pin(block_);
-    MATMILL_UNROLL
-    for (int i = 0; i < (turn == 0 ? kFirstTurn : kTokens - kFirstTurn) / 2; ++i)
-      add_product_if(wanted, sums[turn * kFirstTurn / 2 + i], block_[i], scales[i / 2 % 2]);
-    pin(sums);
-  }
-
-  [[nodiscard]] MATMILL_DEVICE float scale(const Slab& slab, int group, int row) const {
-    if constexpr (kInteger) return decode_half<kOperands.scale>(shared_at<uint32_t>(scales_of(slab) + 4 * group), row);
-    return mxfp4_.scale(row);
-  }
-
-  /// Adds the slab that was opened last.
-  template <class OpenNext>
-  MATMILL_DEVICE void add(Sums& sums, bool has_next, OpenNext open_next) {
-    constexpr int kSteps = kStepsPerPanel / kGroups;
-    const Slab slab = opened_;
-    const bool is_too_wide = is_too_wide_;
-    MATMILL_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      float scales[2];
-      MATMILL_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        start(turn, group * kSteps, lesser(kSteps, 2), never(slab));
-        if (group + turn == 0) decode_half_slab(1, shared_at<Words<4>>(codes_of(slab, 2)));
-        if constexpr (kGroups == 1) start(turn, 2, 2, true);
-        if (turn == 0) scales[0] = scale(slab, group, 0), scales[1] = scale(slab, group, 1);
-        if (group + 1 == kGroups && turn + 1 == kTurns) {
-          if (has_next) open_next();
-          if constexpr (kGroups == 1) wgmma_wait<1>();  // within a branch, the assembler would never free the registers
-          if (has_next) decode_half_slab(0, first_codes_);
-        }
-        promote(sums, turn, scales, !is_too_wide);
-      }
-    }
+  /// Adds the slab that is decoded, and decodes the next.
+  template <class FindNext>
+  MATMILL_DEVICE void add(Sums& sums, FindNext find_next) {
+    float scales[2];
     if constexpr (!kInteger) {
-      if (__builtin_expect(is_too_wide, false)) add_group_by_group(sums, slab);
+      const Mxfp4AsFp8 usual = Mxfp4AsFp8::usual(scales_);
+      scales[0] = scales[1] = usual.scale(0);
+      if (__builtin_expect(ballot(usual.misses_a_scale()) != 0, false)) decode_again(sums, slab_, scales);
+    }
+    MATMILL_UNROLL
+    for (int round = 0; round < kGroups * kTurns; ++round) {
+      const int turn = round % kTurns;
+      const bool is_last = round + 1 == kGroups * kTurns;
+      stagger_([&]() MATMILL_INLINED { start(turn, round / kTurns); });
+      if constexpr (kInteger) {
+        MATMILL_UNROLL
+        for (int row = 0; row < 2; ++row) scales[row] = decode_half<kOperands.scale>(scales_.word[round / kTurns], row);
+      }
+      if (is_last) find_next();
+      wgmma_wait<0>();
+      pin(block_);
+      MATMILL_UNROLL
+      for (int i = 0; i < (turn == 0 ? kFirstTurn : kTokens - kFirstTurn) / 2; ++i) {
+        float& sum = sums[turn * kFirstTurn / 2 + i];
+        sum = exact_fma(block_[i], scales[i / 2 % 2], sum);
+      }
+      if (is_last) decode();
+      pin(sums);
+      if (is_last) pin_weights();
     }
   }
 
