@@ -57,6 +57,8 @@ std::vector<Model> ordinary_models() {
       if (is_fp8(row.x) && is_fp8(row.w)) models.push_back({{row.w}, x, row.x});
     }
   }
+  models.push_back({{Encoding::int4, DType::bf16, DType::e4m3, 128}, DType::bf16, Encoding::fp8_row});
+  models.push_back({{Encoding::mxfp4}, DType::bf16, Encoding::fp8_row});
   return models;
 }
 
@@ -72,6 +74,7 @@ MoeProblem layer_of(const Model& model, int64_t tokens, int64_t intermediate, DT
   layer.topk_ids = {.type = id_type, .row_stride = layer.top_k};
   layer.topk_weights.row_stride = layer.top_k;
   layer.quantize_activations = model.quantized_x != Encoding::plain;
+  layer.fp8_activations = layer.quantize_activations && is_four_bit(model.weights.encoding);
   return layer;
 }
 

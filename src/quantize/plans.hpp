@@ -179,7 +179,10 @@ class QuantizePlan {
   void rows() {
     using K = kernels::QuantizeRows<Codec, Chunk>;
     int threads = kernels::kWarpSize;
-    while (threads < K::kThreads && int64_t{threads} * K::kHeld * kChunk < target().cols) threads *= 2;
+    // With few rows the time is that of one thread's work, so each then takes a single chunk.
+    constexpr int64_t kFewThreads = 32768;
+    const auto held = [&] { return target().batches * target().rows * threads < kFewThreads ? 1 : K::kHeld; };
+    while (threads < K::kThreads && int64_t{threads} * held() * kChunk < target().cols) threads *= 2;
     launch<K>(walk_over(target(), threads, 1, K::kThreads));
   }
 

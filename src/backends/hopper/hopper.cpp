@@ -57,7 +57,7 @@ std::vector<KernelSpec> default_kernels() {
       specs.push_back(grouped_kernel({.operands = operands, .narrow_short_tiles = narrow}));
     specs.push_back(grouped_kernel({operands, kernels::Finish::gated, /*gathers=*/true}));
   }
-  // Of the kernels for 4-bit weights and FP8 activations, the automatic choice takes none. These stand for the rest.
+  // 4-bit weights take FP8 activations only on request. These stand for the rest, which checkpoint_kernels() has.
   const kernels::Operands int4 = {DType::e4m3, DType::u4, Encoding::int4, DType::bf16, 128};
   const kernels::Operands mxfp4 = {DType::e4m3, DType::e2m1, Encoding::mxfp4};
   for (const auto& operands : {int4, mxfp4}) specs.push_back(stream_kernel(default_stream_shapes(operands).front()));

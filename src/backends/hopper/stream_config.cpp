@@ -148,9 +148,10 @@ struct Arrangement {
 
 /// The few that together come closest to the best of all, over a broad sweep of sizes; the most useful first.
 std::vector<Arrangement> default_arrangements(const Operands& operands, int tokens) {
-  if (operands.w4a8()) {  // not swept: those of the weight-only formats that leave room for its registers
+  if (operands.w4a8()) {
+    if (tokens <= 16) return {{1, 2, 2}, {2, 1, 1}, {1, 1, 2}};
     if (tokens <= 64) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 1}};
-    return {{2, 1, 1}, {1, 2, 1}};
+    return {{2, 1, 1}, {1, 1, 1}};
   }
   if (operands.decodes_weights()) {
     if (tokens <= 16) return {{1, 3, 1}, {2, 1, 1}, {1, 2, 2}, {1, 1, 1}};
