@@ -38,7 +38,7 @@ double busy_share(int64_t blocks, const Sizes& sizes) { return std::min(real(blo
 /// What it takes to bring a slab into the tensor cores' type, for a tile of that height; null if it is in it.
 Constant decoding_of(const Operands& operands, int height) {
   if (!operands.decodes_weights()) return nullptr;
-  // Decoding 4 bits to FP8 has not been timed. Each borrows the time of the decoder nearest in instructions.
+  // Decoding 4 bits to FP8 is not fitted. Each borrows the time of the decoder nearest in instructions.
   if (operands.w4a8()) return is_integer(operands.encoding) ? &CostModel::decode_unscaled : &CostModel::decode_int4;
   switch (operands.encoding) {
     case Encoding::int4:
