@@ -37,9 +37,8 @@ StripShape usual_shape(const kernels::Operands& operands, StripRole role, int co
 }
 
 /// For a dense weight with too few rows to fill the card with the usual tiles.
-StripShape narrow_shape(const kernels::Operands& operands, int compute_capability) {
-  if (!operands.packed()) return {operands, StripRole::dense, 1, 3, 16};
-  return {operands, StripRole::dense, 1, 2, compute_capability == kHopper ? 32 : 16};
+StripShape narrow_shape(const kernels::Operands& operands) {
+  return {operands, StripRole::dense, 1, operands.packed() ? 2 : 3, 16};
 }
 
 bool can_hold_gate(const StripShape& shape) { return shape.strips > 1 || !shape.operands.packed(); }
@@ -82,7 +81,7 @@ StripConfig default_by_token(const StripSizes& sizes) {
 /// As many warps share a tile's k as leave all of them on the card at once.
 StripConfig default_dense(const StripSizes& sizes) {
   const StripShape usual = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
-  const StripShape narrow = narrow_shape(sizes.operands, sizes.compute_capability);
+  const StripShape narrow = narrow_shape(sizes.operands);
   const int64_t rows = sizes.width * (sizes.gated ? 2 : 1) * ceil_div(sizes.tokens, kernels::kMostStripTokens);
   const bool is_narrow = rows <= sizes.sm_count * narrow.tile_rows() && (!sizes.gated || can_hold_gate(narrow));
   const StripShape shape = is_narrow ? narrow : usual;
@@ -142,7 +141,7 @@ kernels::StripLayout strip_layout(const StripConfig& config, const StripSizes& s
 std::vector<StripShape> default_strip_shapes(const kernels::Operands& operands, StripRole role,
                                              int compute_capability) {
   const StripShape usual = usual_shape(operands, role, compute_capability);
-  if (role == StripRole::dense) return {usual, narrow_shape(operands, compute_capability)};
+  if (role == StripRole::dense) return {usual, narrow_shape(operands)};
   if (role != StripRole::by_token || operands.packed()) return {usual};
   return {usual, deep_shape(operands, role)};
 }

@@ -36,7 +36,8 @@ class FlippedBlock {
   }
 
   /// start(), for the first of two slabs whose block scales are in the ring too. Returns those.
-  MATMILL_DEVICE BlockScales start_staged(const Slab& slab, int first_token, Stagger<> stagger) {
+  template <bool kStaggered>
+  MATMILL_DEVICE BlockScales start_staged(const Slab& slab, int first_token, Stagger<kStaggered> stagger) {
     stagger([&]() MATMILL_INLINED {
       start(panel_descriptor(slab.tokens + first_token * kPanelBytes), panel_descriptor(slab.weights));
     });

@@ -109,7 +109,7 @@ class Grouped {
       const int first_token = warpgroup * kSlabRows;
       FlippedSums halves[2] = {};
       FlippedBlock<kOperands, kShape.finish> block;
-      const Stagger<> stagger;
+      const Stagger<!kShape.gathers> stagger;  // gathering leaves no register for it
       MATMILL_ROLLED
       for (int stage = 0; stage < geometry.stages(); ++stage, stages.advance()) {
         wait_for(stages);
