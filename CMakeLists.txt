@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(matmill VERSION 0.1.0 LANGUAGES C CXX
+project(matmill VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Matrix multiplications for large language models")
 
 option(MATMILL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
