@@ -79,7 +79,7 @@ def block_gradients(block, x, run=None, autocast=None):
     x = x.detach().requires_grad_()
     block.zero_grad()
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-        out = (run or block)(x)
+        out = (block if run is None else run)(x)
     (out[0] if isinstance(out, tuple) else out).float().view(x.shape).mul(x.detach().flip(-1)).sum().backward()
     return {"x": x.grad} | {name: p.grad for name, p in block.named_parameters() if p.grad is not None}
 
