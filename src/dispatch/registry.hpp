@@ -34,7 +34,7 @@ struct Registration {
   bool interleaves_x = false;  ///< see QuantizeStep::interleave()
   /// offer() gives fused layers. Every back end with grouped products also serves the layer unfused.
   Service<MoeProblem> layers = {};
-  /// Products of a training pass that gather their tokens. Such a pass is offered after the one that copies them.
+  /// Products of a training pass that gather their tokens.
   training::GatheringOffer (*offer_gathering)(const training::SlotProduct&, const GpuInfo&) = nullptr;
   std::vector<KernelSpec> (*default_kernels)(int compute_capability) = nullptr;
 
