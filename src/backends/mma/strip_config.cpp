@@ -83,7 +83,9 @@ StripConfig default_dense(const StripSizes& sizes) {
   const StripShape usual = usual_shape(sizes.operands, sizes.role, sizes.compute_capability);
   const StripShape narrow = narrow_shape(sizes.operands);
   const int64_t rows = sizes.width * (sizes.gated ? 2 : 1) * ceil_div(sizes.tokens, kernels::kMostStripTokens);
-  const bool is_narrow = rows <= sizes.sm_count * narrow.tile_rows() && (!sizes.gated || can_hold_gate(narrow));
+  const bool gains_by_depth = !sizes.operands.packed() && sizes.steps() <= 4 * narrow.depth;  // all loads fly at once
+  const bool is_narrow =
+      (rows <= sizes.sm_count * narrow.tile_rows() || gains_by_depth) && (!sizes.gated || can_hold_gate(narrow));
   const StripShape shape = is_narrow ? narrow : usual;
   const int64_t room = int64_t{shape.warps_per_sm} * sizes.sm_count / ceil_div(rows, shape.tile_rows());
   const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(room, 4, shape.most_warps())));

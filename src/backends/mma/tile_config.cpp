@@ -39,11 +39,11 @@ TileShape with_stages(TileShape shape, int shared_bytes) {
   return shape;
 }
 
-// The model counts cycles of an SM. Its figures come from the main loops' machine code and from NVIDIA's data sheets;
-// none is fitted to a timing.
+// The model counts cycles of an SM. Its figures come from the main loops' machine code and from NVIDIA's data sheets.
+// Only the cost of a second launch was set by timings, of an H100.
 constexpr double kCyclesPerSecond = 1.6e9;
 constexpr double kL2BytesPerCycle = 28;
-constexpr double kLaunchCycles = 3500;
+constexpr double kLaunchCycles = 5500;
 
 /// Of two units that work at the same time, though never perfectly so.
 double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) / 4; }
