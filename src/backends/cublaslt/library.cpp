@@ -193,7 +193,10 @@ Owned<cublasLtMatmulDesc_t> make_operation(const Gemm& gemm) {
   if (gemm.w.row_major) set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (!gemm.x.row_major) set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T);
   if (gemm.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
-  if (gemm.sm_target > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, gemm.sm_target);
+  // With a target of 1, cuBLASLt 13.1's heuristic divides by zero for some tf32 products. No cluster is larger than
+  // this.
+  constexpr std::int32_t kLeastTarget = 16;
+  if (gemm.sm_target > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::max(gemm.sm_target, kLeastTarget));
   if (gemm.has_device_alpha || gemm.groups.count > 0)
     set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   if (gemm.groups.count > 0) {  // alpha and beta are then arrays of pointers

@@ -116,6 +116,8 @@ Cases sm_limits(bool small) {
       }
     }
   }
+  cases.push_back(dense_case(Format::tf32, 16, 256, 4096));
+  cases.back().options.max_sms = 1;  // which crashed cuBLASLt
   return cases;
 }
 
