@@ -114,12 +114,12 @@ TEST(TileChoice, SplitsKOnlyWhereTilesLeaveTheCardIdle) {
   }
 }
 
-TEST(TileChoice, StripsComeFirstForOnePassOverTheWeights) {
+TEST(TileChoice, StripsComeFirstForTheFewestTokens) {
   const auto config_at = [](int64_t m) {
     return offer(int4_product(m, 4096, 4096), card(80), Breadth::default_only).candidates.at(0)->config();
   };
-  EXPECT_THAT(config_at(8), testing::StartsWith("strips"));
-  EXPECT_THAT(config_at(9), testing::StartsWith("tiles 16x"));
+  EXPECT_THAT(config_at(4), testing::StartsWith("strips"));
+  EXPECT_THAT(config_at(5), testing::StartsWith("tiles 16x"));
 }
 
 TEST(TileChoice, TheCheckerGetsEveryShapeWithAndWithoutASplit) {
