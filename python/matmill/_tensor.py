@@ -1,5 +1,6 @@
 """The quantized tensor."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -90,7 +91,7 @@ class QuantizedTensor(Tensor):
     def data(self) -> Tensor:
         alias = self.detach()
         if not torch.compiler.is_compiling():
-            vars(alias)["_data_of"] = self  # so that `+=` reaches it
+            vars(alias)["_data_of"] = self  # so that a merge reaches it
         return alias
 
     @data.setter
@@ -106,10 +107,20 @@ class QuantizedTensor(Tensor):
 
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         """Makes this tensor plain, as merging an adapter must: quantizing again would round a small change away."""
-        total = (self.dequantize() + other).to(self.dtype)
+        return self._become_plain((self.dequantize() + other).to(self.dtype))
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """peft copies a merged weight in with the very call that refills one, so only the caller tells them apart."""
+        if torch.compiler.is_compiling() or isinstance(other, QuantizedTensor):
+            return super().copy_(other, non_blocking)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("peft."):
+            return self._become_plain(torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(other))
+        return super().copy_(other, non_blocking)
+
+    def _become_plain(self, values: Tensor) -> Tensor:
         for each in (vars(self).pop("_data_of", None), self):
             if isinstance(each, QuantizedTensor):
-                each.data = total
+                each.data = values
         return self
 
     def share_memory_(self) -> "QuantizedTensor":

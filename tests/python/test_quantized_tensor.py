@@ -16,11 +16,11 @@ class Holder(torch.nn.Module):
         self.parameter = torch.nn.Parameter(weight.clone(), requires_grad=False)
 
 
-def saved_and_loaded(value, **options):
+def saved_and_loaded(value, zipped=True):
     file = io.BytesIO()
-    torch.save(value, file, **options)
+    torch.save(value, file, _use_new_zipfile_serialization=zipped)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, weights_only=zipped)  # which later versions of PyTorch refuse for their oldest format
 
 
 def same(a, b):
@@ -153,7 +153,16 @@ def test_a_packed_weight_stays_packed_through_copies(device, encoding):
         assert (copied.packed, isinstance(copied, torch.nn.Parameter), same(copied, w)) == (True, True, True)
     assert all(each.packed for each in (w.clone(), w.cpu(), w.half(), saved_and_loaded(w.T)))
     assert not saved_and_loaded(w.unpack()).packed
-    assert same(saved_and_loaded(w, _use_new_zipfile_serialization=False), w)
+    assert same(saved_and_loaded(w, zipped=False), w)
+
+
+@pytest.mark.parametrize(("caller", "stays_quantized"), [("peft.tuners.lora.layer", False), ("trainer", True)])
+def test_a_copy_by_peft_is_a_merge_and_any_other_is_a_refill(caller, stays_quantized, device):
+    w = torch.nn.Parameter(matmill.pack(matmill.quantize(normal(64, 128, device=device), "int4")), False)
+    values = w.dequantize() + 0.01 * normal(64, 128, device=device)
+    exec("w.data.copy_(values)", {"__name__": caller, "w": w, "values": values})
+    assert isinstance(w, matmill.QuantizedTensor) == stays_quantized
+    assert same(w, matmill.quantize(values, "int4")) if stays_quantized else torch.equal(w, values)
 
 
 def test_nvfp4_takes_a_tensor_scale_for_each_row(device):
