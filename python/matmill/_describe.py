@@ -223,14 +223,14 @@ class _Description:
         if self.tp % self.ep and self.ep % self.tp:
             raise BadParallelismError(f"--tp is {self.tp} and --ep is {self.ep}; one must be a multiple of the other")
         self.within_experts.update(child for name, child in module.named_children() if name in stacks)
-        (routed, n, k), (count, _, width) = (w.shape for w in stacks.values())  # LongCat's last ones only copy x
+        (_, n, k), (count, _, width) = (w.shape for w in stacks.values())
         ways = max(self.tp // self.ep, 1)
         n, width = (_share(size, ways, "an expert's width") for size in (n, width))
         experts = _share(count, self.ep, "the number of experts", "--ep")
         common = Product(
             _short(path), n, k, experts=experts, top_k=top_k, stored_plain=self._is_ignored(path),
             quantized=path in self.plan.layers or not is_experts(module), bias=getattr(module, "has_bias", False),
-            empty_experts=routed - count,
+            empty_experts=getattr(self.config, "zero_expert_num", None) or 0,  # LongCat's, which only copy x
         )  # fmt: skip
         first, second = (_short(f"{path}.{name}") for name in stacks)
         self.weights[common._replace(name=first)] += 1
