@@ -94,9 +94,10 @@ def check_in_transformers(folder, kind):
     for module in theirs.modules():
         module.quantization_enabled = False  # leaves activations plain
 
+    has_bf16_experts = any(t.dim() == 3 and t.dtype == torch.bfloat16 != theirs.dtype for t in theirs.parameters())
+
     def decode(name, w):
-        is_fp8_expert = w.format.startswith("fp8") and ".experts." in name
-        return w.dequantize(torch.bfloat16 if is_fp8_expert else theirs.dtype)
+        return w.dequantize(torch.bfloat16 if has_bf16_experts and ".experts." in name else theirs.dtype)
 
     decoded = {name: decode(name, w) if hasattr(w, "codes") else w for name, w in weights.items()}
     transformers.AutoConfig.from_pretrained(folder / "in").save_pretrained(folder / "decoded")
@@ -106,7 +107,6 @@ def check_in_transformers(folder, kind):
     got = logits(theirs)  # also decodes its weights
     loaded = theirs.state_dict()
     assert [name for name, w in ours.state_dict().items() if not torch.equal(w, loaded[name].to(w.dtype))] == []
-    has_bf16_experts = any(t.dim() == 3 and t.dtype != theirs.dtype for t in loaded.values())
     assert (got - logits(ours)).norm() <= 2**-8 * has_bf16_experts * got.norm()
 
 
@@ -141,6 +141,16 @@ def test_every_family_loads_in_transformers_or_is_refused(family, flags, tmp_pat
     else:
         assert not [name for name in quantized(tmp_path, flags) if "vision" in name or "router" in name]
         check_in_transformers(tmp_path, kind)
+
+
+@pytest.mark.parametrize(("family", "takes_it_whole"), [("molmo3", False), ("mistral_large4", True)])
+def test_a_family_whose_layers_transformers_renames_is_refused_by_name(family, takes_it_whole, tmp_path):
+    save(tmp_path, "llama")
+    config = tmp_path / "in/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": family}))
+    done = run(tmp_path, "int4 --ignore *.layers.0.mlp.down_proj")
+    assert (done.returncode, family in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
+    assert (run(tmp_path, "int4").returncode == 0) == takes_it_whole
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_moe", "bart"])

@@ -71,8 +71,8 @@ struct PlainLayers {
 
 /// Their initialisation, which runs at each load, reads these layers' `weight`.
 const PlainLayers kNeedingWeights[] = {
-    {{"blt", "falcon", "kosmos-2", "longt5", "modernbert", "modernbert-decoder", "mt5", "pix2struct", "pop2piano",
-      "recurrent_gemma", "rwkv", "switch_transformers", "t5", "udop", "umt5", "xlstm"},
+    {{"blt", "falcon", "kosmos-2", "longt5", "modernbert", "modernbert-decoder", "mt5", "pi05", "pix2struct",
+      "pop2piano", "recurrent_gemma", "rwkv", "switch_transformers", "t5", "udop", "umt5", "xlstm"},
      {}},
     {{"mamba", "falcon_mamba", "mamba2"}, {"dt_proj", "out_proj"}},
     {{"gpt_bigcode"}, {"c_proj"}},
@@ -157,8 +157,9 @@ Architecture::Architecture(const Json& config) {
   refuse({"ctrl"}, "it keeps the positions in float32, and 16-bit layers then fail");
   refuse({"ibert"}, "its layers are no linear layers");
   refuse({"llama4", "llama4_text"}, "it would expect the stacked experts one by one");
-  refuse({"axk2", "cohere_asr", "cosmos3_edge", "cosmos3_omni", "deepseek_v4", "ernie4_5_vl_moe", "gte", "hrm_text",
-          "hy_v4", "jina_embeddings_v3", "minimax_m3_vl", "molmo2", "nomic_bert"},
+  refuse({"axk2", "cohere_asr", "cosmos3_edge", "cosmos3_omni", "deepseek_v4", "ergo", "ernie4_5_vl_moe", "gte",
+          "hrm_text", "hy_v4", "jina_embeddings_v3", "lara_mini", "minimax_m3_vl", "molmo2", "molmo3", "nemo_speechlm",
+          "nomic_bert"},
          "it splits, joins or renames layers as it loads them");
 }
 
@@ -171,7 +172,9 @@ std::string Architecture::why_plain(const std::string& layer, bool is_packed) co
 }
 
 void Architecture::require_stable_names(const std::string& layer) const {
-  const std::string type = type_among({"bailing_hybrid", "inkling_mm_model", "vision-encoder-decoder"});
+  const std::string type =
+      type_among({"bailing_hybrid", "cohere_asr_v2", "dory", "hy_v4_vl", "inkling2_loop_text", "inkling2_text",
+                  "inkling_mm_model", "minicpm5_moe", "mistral_large4", "vision-encoder-decoder"});
   require(type.empty(), "Transformers renames the layers of a {} model, so {} cannot differ from the rest", type,
           layer);
 }
