@@ -47,6 +47,7 @@ def test_wrong_logits_get_no_figure(tmp_path, monkeypatch, capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
+@torch.no_grad()  # as in the benchmark; with gradients, SwiGLU is not fused and rounds elsewhere
 def test_perplexity_is_that_of_the_models_own_loss(tmp_path):
     words = {f"w{index}": index for index in range(96)}
     tokenizers = pytest.importorskip("tokenizers")

@@ -98,10 +98,10 @@ def test_a_saved_model_is_read_back(kind, options, tmp_path):
     model = loaded_as(kind, tmp_path / "plain", **options)
     model.save_pretrained(tmp_path / "saved")
     assert isinstance(model.config.quantization_config, matmill.MatmillConfig)
-    assert_logits_match(
-        logits(matmill.from_pretrained(tmp_path / "saved", skip=options.get("skip", ()))), logits(model).float(), 1e-3
-    )
     assert_read_by_transformers(kind, tmp_path / "saved", model)
+    read = matmill.from_pretrained(tmp_path / "saved", skip=options.get("skip", ()))
+    # Files hold the reciprocal of NVFP4's tensor scale, whose last bit can tip a rounding to bfloat16.
+    assert_logits_match(logits(torch.nn.Module.float(read)), logits(torch.nn.Module.float(model)), 1e-3)
 
 
 def assert_read_by_transformers(kind, folder, model):
@@ -210,11 +210,14 @@ def test_importing_matmill_leaves_transformers_for_later():
 def test_generate_runs_compiled_with_a_static_cache(kind, tmp_path, device):
     torch.compiler.reset()
     model = loaded_as(kind, tmp_path, "int4").to(device)
+    twin = twin_of(kind, model)
+    for router in (m for m in (*model.modules(), *twin.modules()) if hasattr(m, "top_k")):
+        router.top_k = model.config.num_local_experts  # since rounding alone decides a near tie
     how = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     if device == "cpu":  # on a GPU, generate() compiles by itself
         model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True, dynamic=True)
     result = model.generate(tokens(device), cache_implementation="static", **how)
-    expected = twin_of(kind, model)(result.sequences).logits[:, -6:-1]
+    expected = twin(result.sequences).logits[:, -6:-1]
     assert_logits_match(torch.stack(result.logits, 1), expected)
 
 
