@@ -71,7 +71,9 @@ def test_perplexity_is_that_of_the_models_own_loss(tmp_path):
     flags += ["--format", "int4:32:search", "--calibration", str(tmp_path / "other"), "--decoded"]
     assert perplexity.main([str(tmp_path), str(tmp_path / "text"), "--json", str(tmp_path / "out"), *flags]) == 0
     row = json.loads((tmp_path / "out").read_text())["results"][-1]
-    model = matmill.convert(tiny("llama"), "int4", group_size=32, calibration=[torch.tensor([[5, 9, 3]])])
+    converted = matmill.convert(tiny("llama"), "int4", group_size=32, calibration=[torch.tensor([[5, 9, 3]])])
+    model = tiny("llama")
+    model.load_state_dict(matmill.decoded_state_dict(converted))
     assert (row["format"], row["bits_per_weight"]) == ("int4:32:search, calibrated", 4.5)
     assert row["perplexity"] == pytest.approx(math.exp(model(windows, labels=windows).loss.item()), rel=1e-3)
 
