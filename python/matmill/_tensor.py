@@ -111,9 +111,8 @@ class QuantizedTensor(Tensor):
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """peft copies a merged weight in with the very call that refills one, so only the caller tells them apart."""
-        if torch.compiler.is_compiling() or isinstance(other, QuantizedTensor):
-            return super().copy_(other, non_blocking)
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("peft."):
+        caller = "" if torch.compiler.is_compiling() else sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("peft.") and not isinstance(other, QuantizedTensor):
             return self._become_plain(torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(other))
         return super().copy_(other, non_blocking)
 
