@@ -90,6 +90,22 @@ TEST(GenericKernel, TakesGroupsThatDivideK) {
   }
 }
 
+TEST(TrainingCasts, ScaleAsTheQuantizersPowersOfTwoDo) {
+  Recipe recipe = {};
+  recipe.target.values.type = DType::e4m3;
+  recipe.rule = Rule::ue8m0;
+  recipe.least_amax = kernels::kLeastTrainingAmax;
+  const auto bits = [](Fp8Scaling scaling) {
+    return std::pair{float_bits(with_canonical_nan(scaling.scale)), float_bits(with_canonical_nan(scaling.multiplier))};
+  };
+  for (uint32_t leading = 0; leading <= 0x7FFF; ++leading) {
+    for (const uint32_t trailing : {0U, 1U, 0xFFFFU}) {
+      const uint32_t amax = leading << 16U | trailing;
+      ASSERT_EQ(bits(kernels::training_scaling(amax)), bits(Fp8Codec::scaling(recipe, {amax, 0}))) << amax;
+    }
+  }
+}
+
 struct Emulator {
   void operator()(const kernels::SortStep& step) const { emulate<kernels::SortPairs>(step.blocks(), step); }
   void operator()(const kernels::TileListStep& step) const { emulate<kernels::ListTiles>(1, step); }

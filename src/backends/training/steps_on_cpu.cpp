@@ -44,7 +44,7 @@ void cast_group(const float* values, int64_t stride, int64_t count, const kernel
   uint32_t amax = 0;
   for (int64_t i = 0; i < count; ++i) amax = greater(amax, magnitude_bits(values[i * stride]));
   const Fp8Scaling scaling = kernels::training_scaling(amax);
-  store_float(target.scales, 0, row, group, with_canonical_nan(scaling.scale));
+  store_float(target.scales, 0, row, group, scaling.scale);
   for (int64_t i = 0; i < count; ++i) {
     store_float(target.codes, 0, row, group * kSlotTile + i, exact_mul(values[i * stride], scaling.multiplier));
   }

@@ -20,14 +20,14 @@ struct SlotSource {
   template <bool kVectors>
   [[nodiscard]] MATMILL_DEVICE Loaded load(SlotSpot at) const {
     const bool exists = at.count > 0;
-    const int64_t row = exists && token_of_slot != nullptr ? token_of_slot[at.slot] : at.slot;
+    const int32_t row = exists && token_of_slot != nullptr ? token_of_slot[at.slot] : at.slot;
     return {load_halves<kVectors>(values, row, at), exists && weight_of_slot != nullptr ? weight_of_slot[at.slot] : 1};
   }
 };
 
 struct CopyStep : SlotSource {
   static constexpr int kOutputs = 1;
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = 8;
 
   SlotGrid grid;
   SlotTarget targets[kOutputs];
@@ -76,7 +76,7 @@ struct Preactivations {
 
 struct ActivateStep : Preactivations {
   static constexpr int kOutputs = 1;
-  static constexpr int kInFlight = 2;
+  static constexpr int kInFlight = 4;
 
   SlotGrid grid;
   SlotTarget targets[kOutputs];

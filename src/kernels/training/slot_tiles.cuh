@@ -12,12 +12,14 @@ namespace matmill::kernels {
 /// Gradients are far smaller than the quantizer's usual floor.
 constexpr float kLeastTrainingAmax = 0x1p-60F;
 
+/// What Rule::ue8m0 gives for e4m3, without dividing: the least power of two that brings the amax down to 1.75 * 2^8.
 MATMILL_HD Fp8Scaling training_scaling(uint32_t amax_bits) {
-  Recipe recipe = {};
-  recipe.target.values.type = DType::e4m3;
-  recipe.rule = Rule::ue8m0;
-  recipe.least_amax = kLeastTrainingAmax;
-  return Fp8Codec::scaling(recipe, {amax_bits, 0});
+  const uint32_t amax = greater(amax_bits, float_bits(kLeastTrainingAmax));
+  const uint32_t power = ((amax + 0x1FFFFFU) & kInfinityBits) - (8U << 23);
+  Fp8Scaling scaling = {bits_float(power), bits_float((254U << 23) - power)};
+  if (amax == kInfinityBits) scaling = {bits_float(kInfinityBits), 0};
+  if (amax > kInfinityBits) scaling = {bits_float(kNanBits), bits_float(kNanBits)};
+  return scaling;
 }
 
 /// An fp8_group tensor of e4m3, with contiguous rows that are aligned to 16 bytes.
@@ -44,38 +46,48 @@ struct SlotGrid {
 
 /// Up to eight neighbouring values of a slot.
 struct SlotSpot {
-  int64_t slot;
+  int32_t slot;
   int64_t col;
   int count;  ///< 0 outside the tile or the matrix
 
   static MATMILL_HD SlotSpot in(Segment tile, int row, int64_t col, int64_t cols) {
     const int64_t left = row < tile.rows ? greater<int64_t>(cols - col, 0) : 0;
-    return {int64_t{tile.first_row} + row, col, static_cast<int>(lesser<int64_t>(left, kChunk))};
+    return {tile.first_row + lesser(row, tile.rows - 1), col, static_cast<int>(lesser<int64_t>(left, kChunk))};
   }
 };
 
 /// Eight 16-bit values.
 using Halves = Words<4>;
 
-/// Whether all rows are whole, aligned Halves.
+/// Whether all rows are whole, aligned Halves, and row_of() can find them.
 template <class... Views>
 bool has_whole_halves(int64_t cols, const Views&... views) {
-  return cols % kChunk == 0 && (... && (reinterpret_cast<uint64_t>(views.data) % sizeof(Halves) == 0 &&
-                                        views.col_stride == 1 && views.row_stride % kChunk == 0));
+  return cols % kChunk == 0 &&
+         (... && (reinterpret_cast<uint64_t>(views.data) % sizeof(Halves) == 0 && views.col_stride == 1 &&
+                  views.row_stride % kChunk == 0 && views.row_stride >> 30 == 0));
+}
+
+/// With kNarrow, the rows are less than 2 GiB apart, and finding one takes a single instruction.
+template <class Element, bool kNarrow>
+MATMILL_HD Element* row_of(const View& view, int32_t row, int64_t col) {
+  if constexpr (!kNarrow) return static_cast<Element*>(view.data) + element_offset(view, 0, row, col);
+  const auto bytes = static_cast<uint32_t>(view.row_stride * sizeof(Element));
+  return reinterpret_cast<Element*>(static_cast<uint8_t*>(view.data) + col * sizeof(Element) +
+                                    uint64_t{static_cast<uint32_t>(row)} * bytes);
 }
 
 /// Missing values are zeros. kVectors needs has_whole_halves().
 template <bool kVectors>
-MATMILL_DEVICE Halves load_halves(const View& view, int64_t row, SlotSpot at) {
+MATMILL_DEVICE Halves load_halves(const View& view, int32_t row, SlotSpot at) {
   Halves halves = {};
   if (at.count == 0 || view.data == nullptr) return halves;
-  const uint16_t* first = static_cast<const uint16_t*>(view.data) + row * view.row_stride;
+  const uint16_t* first = row_of<uint16_t, kVectors>(view, row, at.col);
   if constexpr (kVectors) {
-    return load_words<4>(first + at.col);
+    return load_words<4>(first);
   } else {
     MATMILL_UNROLL
     for (int i = 0; i < kChunk; ++i) {
-      if (i < at.count) halves.word[i / 2] |= uint32_t{first[(at.col + i) * view.col_stride]} << i % 2 * 16;
+      if (i < at.count) halves.word[i / 2] |= uint32_t{first[i * view.col_stride]} << i % 2 * 16;
     }
     return halves;
   }
@@ -84,13 +96,13 @@ MATMILL_DEVICE Halves load_halves(const View& view, int64_t row, SlotSpot at) {
 template <bool kVectors>
 MATMILL_DEVICE void store_halves(const View& view, SlotSpot at, Halves halves) {
   if (at.count == 0 || view.data == nullptr) return;
-  uint16_t* first = static_cast<uint16_t*>(view.data) + at.slot * view.row_stride;
+  uint16_t* first = row_of<uint16_t, kVectors>(view, at.slot, at.col);
   if constexpr (kVectors) {
-    store_words(first + at.col, halves);
+    store_words(first, halves);
   } else {
     MATMILL_UNROLL
     for (int i = 0; i < kChunk; ++i) {
-      if (i < at.count) first[(at.col + i) * view.col_stride] = static_cast<uint16_t>(halves.word[i / 2] >> i % 2 * 16);
+      if (i < at.count) first[i * view.col_stride] = static_cast<uint16_t>(halves.word[i / 2] >> i % 2 * 16);
     }
   }
 }
@@ -118,25 +130,24 @@ struct SlotTiles {
   static constexpr int kMinBlocks = Step::kOutputs == 1 ? 3 : 2;
 
   static MATMILL_DEVICE void run(const Params& step) {
-    const auto across = static_cast<uint32_t>(step.grid.across());
-    const uint32_t number = static_cast<uint32_t>(block_index()) / across;
-    const int64_t band = static_cast<uint32_t>(block_index()) % across;
+    const auto [number, band] = place_of_block(step.grid);
     wait_for_previous_kernel();
     release_next_kernel();
     const Segment tile = step.grid.tiles[number];
     if (tile.rows == 0) return;
 
+    const int64_t col = band * kSlotTile + thread_index() % kRowLanes * kChunk;
+    Rows rows = {tile, 0, SlotSpot::in(tile, 0, col, step.grid.cols)};
+    typename Step::Loaded loaded[kInFlight];
+    load(loaded, step, rows);
     MATMILL_ROLLED
-    for (int top = thread_index() / kRowLanes; top < kSlotTile; top += kInFlight * kRowsAtOnce) {
-      const auto spot = [&](int i) {
-        const int64_t col = band * kSlotTile + thread_index() % kRowLanes * kChunk;
-        return SlotSpot::in(tile, top + i * kRowsAtOnce, col, step.grid.cols);
-      };
-      typename Step::Loaded loaded[kInFlight];
+    for (; rows.top < kSlotTile; rows = rows.next()) {
+      Halves outputs[kInFlight][Step::kOutputs];
       MATMILL_UNROLL
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = step.template load<kVectors>(spot(i));
+      for (int i = 0; i < kInFlight; ++i) compute(outputs[i], step, loaded[i], rows.spot(i), band);
+      if (rows.next().top < kSlotTile) load(loaded, step, rows.next());
       MATMILL_UNROLL
-      for (int i = 0; i < kInFlight; ++i) write_row(step, loaded[i], top + i * kRowsAtOnce, band, spot(i));
+      for (int output = 0; output < Step::kOutputs; ++output) write(step.targets[output], outputs, output, rows, band);
     }
     sync_block();
     MATMILL_ROLLED
@@ -152,6 +163,24 @@ struct SlotTiles {
   static constexpr int kInFlight = kVectors ? Step::kInFlight : 1;
   static constexpr int kColumnLanes = 8;
   static constexpr int kRun = kSlotTile / kColumnLanes;  ///< a lane's rows of each of its four columns
+
+  struct Place {
+    int64_t tile;
+    int64_t band;
+  };
+
+  /// The kInFlight rows that a thread works on at once.
+  struct Rows {
+    Segment tile;
+    int top;
+    SlotSpot first;  ///< in the tile's first row
+
+    [[nodiscard]] MATMILL_DEVICE Rows next() const { return {tile, top + kInFlight * kRowsAtOnce, first}; }
+    [[nodiscard]] MATMILL_DEVICE int row(int i) const { return top + i * kRowsAtOnce + thread_index() / kRowLanes; }
+    [[nodiscard]] MATMILL_DEVICE SlotSpot spot(int i) const {
+      return {first.slot + lesser(row(i), tile.rows - 1), first.col, row(i) < tile.rows ? first.count : 0};
+    }
+  };
 
   /// The swizzle gives the lanes that share a column different banks.
   static MATMILL_DEVICE Halves& stash(int output, int row, int chunk) {
@@ -178,33 +207,62 @@ struct SlotTiles {
     return codes;
   }
 
-  static MATMILL_DEVICE void store_scale(const View& scales, int64_t row, int64_t group, Fp8Scaling scaling) {
-    static_cast<float*>(scales.data)[element_offset(scales, 0, row, group)] = with_canonical_nan(scaling.scale);
+  /// All tiles take a few bands before any takes the next few, so that gathered tokens are found in L2.
+  static MATMILL_DEVICE Place place_of_block(const SlotGrid& grid) {
+    constexpr uint32_t kBands = 8;
+    const auto across = static_cast<uint32_t>(grid.across());
+    const uint32_t first = static_cast<uint32_t>(block_index()) / grid.tile_count / kBands * kBands;
+    const uint32_t rest = static_cast<uint32_t>(block_index()) - first * grid.tile_count;
+    const uint32_t bands = lesser(kBands, across - first);
+    return {rest / bands, first + rest % bands};
   }
 
-  static MATMILL_DEVICE void write_row(const Step& step, const typename Step::Loaded& loaded, int row, int64_t band,
-                                       SlotSpot at) {
-    const int lane = thread_index() % kRowLanes;
-    const bool leads = lane == 0 && at.count > 0;
-    Halves outputs[Step::kOutputs];
-    float dot = step.template compute<kType>(loaded, outputs);
+  /// Vectors outside the tile are read from within it, since a load under a condition waits for the one before it.
+  static MATMILL_DEVICE void load(typename Step::Loaded (&loaded)[kInFlight], const Step& step, const Rows& rows) {
+    MATMILL_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const SlotSpot at = rows.spot(i);
+      loaded[i] =
+          step.template load<kVectors>(kVectors ? SlotSpot{at.slot, rows.first.count > 0 ? at.col : 0, kChunk} : at);
+    }
+  }
+
+  static MATMILL_DEVICE void compute(Halves (&outputs)[Step::kOutputs], const Step& step,
+                                     const typename Step::Loaded& loaded, SlotSpot at, int64_t band) {
+    float dot = step.template compute<kType>(at.count > 0 ? loaded : typename Step::Loaded{}, outputs);
     if constexpr (requires { step.dots; }) {
       MATMILL_UNROLL
       for (int mask = 1; mask < kRowLanes; mask *= 2) dot = exact_add(dot, shuffle_xor(dot, mask));
-      if (leads) step.dots[at.slot * step.grid.across() + band] = dot;
+      if (leads(at)) step.dots[at.slot * step.grid.across() + band] = dot;
     }
+  }
+
+  static MATMILL_DEVICE bool leads(SlotSpot at) { return thread_index() % kRowLanes == 0 && at.count > 0; }
+
+  static MATMILL_DEVICE void write(const SlotTarget& target, const Halves (&outputs)[kInFlight][Step::kOutputs],
+                                   int output, const Rows& rows, int64_t band) {
+    if (target.plain.data != nullptr) {
+      MATMILL_UNROLL
+      for (int i = 0; i < kInFlight; ++i) store_halves<kVectors>(target.plain, rows.spot(i), outputs[i][output]);
+    }
+    if (target.columns.codes.data != nullptr) {
+      MATMILL_UNROLL
+      for (int i = 0; i < kInFlight; ++i) stash(output, rows.row(i), thread_index() % kRowLanes) = outputs[i][output];
+    }
+    if (target.rows.codes.data == nullptr) return;
+    uint32_t amaxes[kInFlight];
     MATMILL_UNROLL
-    for (int output = 0; output < Step::kOutputs; ++output) {
-      const auto& [plain, rows, columns] = step.targets[output];
-      const DenseChunk<kType> chunk = {outputs[output]};
-      store_halves<kVectors>(plain, at, chunk.pairs);
-      if (columns.codes.data != nullptr) stash(output, row, lane) = chunk.pairs;
-      if (rows.codes.data == nullptr) continue;
-      const Fp8Scaling scaling = training_scaling(amax_bits_of_pair<kType>(largest<kRowLanes>(chunk.largest_pair())));
-      if (leads) store_scale(rows.scales, at.slot, band, scaling);
-      if (at.count == 0) continue;
-      store_words(static_cast<uint8_t*>(rows.codes.data) + at.slot * rows.codes.row_stride + at.col,
-                  encode<2>([&](int i) { return chunk[i]; }, scaling));
+    for (int i = 0; i < kInFlight; ++i)
+      amaxes[i] = largest<kRowLanes>(DenseChunk<kType>{outputs[i][output]}.largest_pair());
+    MATMILL_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const SlotSpot at = rows.spot(i);
+      const Fp8Scaling scaling = training_scaling(amax_bits_of_pair<kType>(amaxes[i]));
+      const Words<2> codes = encode<2>([&](int j) { return DenseChunk<kType>{outputs[i][output]}[j]; }, scaling);
+      float* const scale = row_of<float, kVectors>(target.rows.scales, at.slot, band);
+      uint8_t* const first = row_of<uint8_t, kVectors>(target.rows.codes, at.slot, at.col);
+      if (leads(at)) *scale = scaling.scale;
+      if (at.count > 0) store_words(first, codes);
     }
   }
 
@@ -227,7 +285,8 @@ struct SlotTiles {
       const int64_t col = band * kSlotTile + quad * 4 + j;
       if (col >= cols) continue;
       const Fp8Scaling scaling = training_scaling(magnitude_bits(decode_half<kType>(amaxes[j / 2], j % 2)));
-      if (run == 0) store_scale(target.scales, col, number, scaling);
+      if (run == 0)
+        static_cast<float*>(target.scales.data)[element_offset(target.scales, 0, col, number)] = scaling.scale;
       store_words(
           static_cast<uint8_t*>(target.codes.data) + col * target.codes.row_stride + number * kSlotTile + run * kRun,
           encode<4>([&](int i) { return decode_half<kType>(values[i].word[j / 2], j % 2); }, scaling));

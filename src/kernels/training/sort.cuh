@@ -36,7 +36,7 @@ struct SortPairs {
 
  private:
   static constexpr int kWarps = kThreads / kWarpSize;
-  static constexpr int kInFlight = 8;
+  static constexpr int kInFlight = 16;
   static constexpr uint32_t kStride = kInFlight * kWarpSize;
 
   /// Calls visit(pair, its expert) in step with the warp. Pairs past the end have no expert.
@@ -47,12 +47,15 @@ struct SortPairs {
     for (uint32_t first = span * warp_index(); first < end; first += kStride) {
       const auto pair = [&](int i) { return first + i * kWarpSize + lane_index(); };
       uint32_t experts[kInFlight];
+      // A load under a condition would wait for the one before it.
       MATMILL_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        experts[i] = pair(i) < end ? choices.expert<Id, kDense>(pair(i)) : Choices::kNone;
+      for (int i = 0; i < kInFlight; ++i) experts[i] = choices.global_id<Id, kDense>(lesser(pair(i), end - 1));
+      if (choices.expert_map != nullptr) {
+        MATMILL_UNROLL
+        for (uint32_t& expert : experts) expert = choices.mapped(expert);
       }
       MATMILL_UNROLL
-      for (int i = 0; i < kInFlight; ++i) visit(pair(i), experts[i]);
+      for (int i = 0; i < kInFlight; ++i) visit(pair(i), pair(i) < end ? experts[i] : Choices::kNone);
     }
   }
 
@@ -81,13 +84,16 @@ struct SortPairs {
     if (thread_index() == 0) route.offsets[own_expert + 1] = static_cast<int32_t>(end);
     for_each_pair<Id, kDense>(route.choices, [&](uint32_t pair, uint32_t expert) {
       const uint32_t owned = ballot(expert == own_expert);
-      if (expert == own_expert) {
+      if (owned == 0) return;
+      if (expert == own_expert)
         route.token_of_slot[next + count_bits(owned & ((1U << lane) - 1))] = static_cast<int32_t>(pair);
-      } else if (own_expert == 0 && expert >= route.choices.experts && pair < route.choices.pairs) {
-        route.slot_of_pair[pair] = -1;
-      }
       next += count_bits(owned);
     });
+    for (int64_t pair = block_index() * kThreads + thread_index(); pair < route.choices.pairs;
+         pair += block_count() * kThreads) {
+      if (route.choices.expert<Id, kDense>(static_cast<uint32_t>(pair)) >= route.choices.experts)
+        route.slot_of_pair[pair] = -1;
+    }
     sync_block();
 
     for (uint32_t slot = first + thread_index(); slot < end; slot += kThreads) {
