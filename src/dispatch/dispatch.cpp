@@ -30,27 +30,20 @@ Choice<P> decide(const P& problem) {
 }
 
 /// Products that gather are as fast as a copy and a product once their tiles are full, and need no room for the copy.
-PassOffer default_gathering_pass(const MoePassProblem& problem, const OfferProduct& chosen) {
+bool gains_by_gathering(const MoePassProblem& problem) {
   constexpr int64_t kLeastRowsPerExpert = 256;
-  const Options& options = problem.options;
-  if (problem.device.is_cpu() || options.backend != Backend::automatic || options.batch_invariant ||
-      problem.x.rows * problem.top_k < kLeastRowsPerExpert * problem.w_down.batches) {
-    return {};
-  }
-  const GpuInfo gpu = usable_gpu(problem.device, options);
-  for (const Registration& entry : registry()) {
-    if (entry.offer_gathering == nullptr || !entry.runs_on(gpu.compute_capability)) continue;
-    return training::offer_gathering_pass(
-        problem, chosen, [&](const training::SlotProduct& product) { return entry.offer_gathering(product, gpu); });
-  }
-  return {};
+  return problem.options.backend == Backend::automatic && !problem.options.batch_invariant &&
+         problem.x.rows * problem.top_k >= kLeastRowsPerExpert * problem.w_down.batches;
 }
 
 Choice<MoePassProblem> decide(const MoePassProblem& problem) {
   validate(problem);
   const auto chosen = [](const Problem& product) { return Offer{{choose(product)->candidate}, {}}; };
-  if (const PassOffer gathering = default_gathering_pass(problem, chosen); !gathering.candidates.empty())
-    return {gathering.candidates.front(), "its experts have many rows, so its products gather their tokens"};
+  for (const Registration& entry : registry()) {
+    const PassOffer gathering = gains_by_gathering(problem) ? gathering_offer(entry, problem, chosen) : PassOffer{};
+    if (!gathering.candidates.empty())
+      return {gathering.candidates.front(), "its experts have many rows, so its products gather their tokens"};
+  }
   return {training::offer_pass(problem, backends_for(problem.device).back(), chosen).candidates.front(),
           "each of its products runs as it would alone"};
 }

@@ -116,15 +116,18 @@ MoeOffer offer(Backend backend, const MoeProblem& problem, Breadth breadth) {
   return offer_of(registration_of(backend), problem, breadth);
 }
 
+PassOffer gathering_offer(const Registration& entry, const MoePassProblem& problem, const OfferProduct& others) {
+  const GpuInfo gpu = usable_gpu(problem.device, problem.options);
+  if (entry.offer_gathering == nullptr || problem.device.is_cpu() || !entry.runs_on(gpu.compute_capability)) return {};
+  return training::offer_gathering_pass(
+      problem, others, [&](const training::SlotProduct& product) { return entry.offer_gathering(product, gpu); });
+}
+
 PassOffer offer(Backend backend, const MoePassProblem& problem, Breadth breadth) {
   const auto offer_product = [&](const Problem& product) { return offer(backend, product, breadth); };
   PassOffer own = training::offer_pass(problem, backend, offer_product);
-  const Registration& entry = registration_of(backend);
-  if (breadth == Breadth::all && entry.offer_gathering != nullptr && !own.candidates.empty()) {
-    const auto offer_gathering = [&](const training::SlotProduct& product) {
-      return entry.offer_gathering(product, usable_gpu(problem.device, problem.options));
-    };
-    std::ranges::copy(training::offer_gathering_pass(problem, offer_product, offer_gathering).candidates,
+  if (breadth == Breadth::all && !own.candidates.empty()) {
+    std::ranges::copy(gathering_offer(registration_of(backend), problem, offer_product).candidates,
                       std::back_inserter(own.candidates));
   }
   if (problem.options.backend != Backend::automatic) return own;

@@ -54,4 +54,8 @@ const Registration& registration_of(Backend backend);
 template <class P>
 BasicOffer<P> default_offer(const Registration& entry, const P& problem);
 
+/// The passes in which `entry` runs the products that gather their tokens, and `others` gives the rest; perhaps none.
+BasicOffer<MoePassProblem> gathering_offer(const Registration& entry, const MoePassProblem& problem,
+                                           const OfferProduct& others);
+
 }  // namespace matmill
