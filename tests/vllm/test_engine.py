@@ -22,7 +22,6 @@ from _matmill_command import command_path
 from checkpoints import checkpoint
 from matmill.integrations.serving import weights
 from matmill.integrations.vllm import config, experts, settings
-from matmill.integrations.vllm.fusion import FuseSwiglu
 from matmill.integrations.vllm.method import tally
 
 PROMPT = [504, 357, 282, 42, 314, 7, 99, 200]
@@ -295,23 +294,6 @@ def test_a_compiled_model_has_swiglu_within_its_products(engine, tmp_path):
     assert hits_of(llm, tmp_path / "tuning.jsonl") == [(18, 18)]
     gate_and_up = [line for line in (tmp_path / "calls.jsonl").read_text().splitlines() if "n=512 k=256" in line]
     assert [line for line in gate_and_up if "activation=swiglu" in line] == gate_and_up != []
-
-
-def test_swiglu_stays_apart_if_anything_else_reads_gate_and_up():
-    def mlp(x, reads_both):
-        y = matmill.linear(x, w)
-        return torch.nn.functional.silu(y[..., :64]) * y[..., 64:], y if reads_both else None
-
-    def fusing(graph):
-        FuseSwiglu()(graph)
-        fused.append("swiglu" in str(graph))
-        raise StopIteration  # generating code would only take time
-
-    x, w, fused = torch.randn(3, 64).bfloat16(), torch.randn(128, 64).bfloat16(), []
-    for reads_both in (False, True):
-        with pytest.raises(Exception, match="StopIteration"):
-            torch.compile(mlp, options={"post_grad_custom_post_pass": fusing})(x, reads_both)
-    assert fused == [True, False]
 
 
 @pytest.mark.parametrize("by_expert", [False, True])

@@ -15,7 +15,6 @@ from torch._inductor.pattern_matcher import (
     Match,
     PatternMatcherPass,
 )
-from vllm.compilation.passes.inductor_pass import InductorPass
 
 from matmill._native import plans
 from matmill._native.product import Product
@@ -55,11 +54,7 @@ def _fuse(match: Match, tensors: list[torch.fx.Node], text: str, half: Any) -> N
         match.erase_nodes()
 
 
-class FuseSwiglu(InductorPass):  # type: ignore[misc]
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        patterns = PatternMatcherPass()
-        GraphPatternEntry(_pattern(), lambda _: True, _fuse).register(patterns)
-        patterns.apply(graph)
-
-    def uuid(self) -> str:
-        return InductorPass.hash_source(_pattern, _fuse, can_fuse)
+def fuse_swiglu(graph: torch.fx.Graph) -> None:
+    patterns = PatternMatcherPass()
+    GraphPatternEntry(_pattern(), lambda _: True, _fuse).register(patterns)
+    patterns.apply(graph)

@@ -1,18 +1,22 @@
 """What the user and the engine ask of us."""
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm import envs
+from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
 
 import matmill
 from _matmill_vllm import HOOKS_CHANGED
 from matmill._native.formats import W4A8
-from matmill.integrations.vllm.fusion import FuseSwiglu
+from matmill.integrations.vllm import fusion, norms
 
 _FORMATS = ("fp8-row", "fp8-block", "mxfp8", "int4", "nvfp4", "mxfp4", *W4A8.values())
 
@@ -28,6 +32,19 @@ class Settings:
     offloads: bool
     fuses_swiglu: bool
     has_dummy_weights: bool
+
+
+class GraphPasses(InductorPass):  # type: ignore[misc]
+    def __init__(self, overlaps_norms: bool) -> None:
+        self.overlaps_norms = overlaps_norms
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        fusion.fuse_swiglu(graph)
+        if self.overlaps_norms:
+            norms.overlap_norms(graph)
+
+    def uuid(self) -> str:
+        return InductorPass.hash_source(inspect.getsource(fusion), inspect.getsource(norms), str(self.overlaps_norms))
 
 
 @contextmanager
@@ -69,8 +86,12 @@ def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
     if format or checkpoint:  # the other mode writes a checkpoint's layout over the weights, and packed ones lack it
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
     passes = engine.compilation_config.inductor_compile_config
+    is_inductors = engine.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == ["native"]
+    ours = GraphPasses(
+        overlaps_norms=is_inductors and current_platform.is_cuda() and current_platform.is_device_capability(90)
+    )
     fuses = not engine.model_config.enforce_eager and isinstance(
-        passes.setdefault("post_grad_custom_post_pass", FuseSwiglu()), FuseSwiglu
+        passes.setdefault("post_grad_custom_post_pass", ours), GraphPasses
     )
     offload = engine.offload_config
     return Settings(
