@@ -65,7 +65,7 @@ TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
       ASSERT_GE(item.expert, std::exchange(latest_experts.at(item.tall), item.expert));
       ASSERT_LE(item.rows, item.tall ? kMaxChunkRows : kMaxShortRows);
       ASSERT_GE(item.first_row, offsets[item.expert]);
-      ASSERT_EQ(item.awaited, offsets[item.expert + 1] - offsets[item.expert]);
+      ASSERT_EQ(item.segment_rows, offsets[item.expert + 1] - offsets[item.expert]);
       ASSERT_LE(item.first_row + item.rows, offsets[item.expert + 1]);
       for (int row = item.first_row; row < item.first_row + item.rows; ++row) {
         visits[row].resize((item.tall ? order.tall : order.short_ones).tiles);
@@ -79,8 +79,8 @@ TEST(HopperPlan, CoversEveryRowAndTileOnceInOrder) {
   }
 }
 
-// A sum that came before one of its products could wait for ever.
-TEST(HopperPlan, SumsEveryTokenAndTileOnceAndAfterItsProducts) {
+// A slice whose count of items came out wrong would be summed too early, or never.
+TEST(HopperPlan, FinishesEachSliceOfColumnsBeforeTheNext) {
   std::minstd_rand random(2);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int round = 0; round < 200; ++round) {
@@ -92,27 +92,21 @@ TEST(HopperPlan, SumsEveryTokenAndTileOnceAndAfterItsProducts) {
     const int narrow_tiles = up_to(24);
     const int tiles = ceil_div(narrow_tiles, 2);
     const ItemOrder order = {{slice_tiles, 1}, {2 * slice_tiles, up_to(2)}};
-    const SlicedOrder sliced = {
-        ceil_div(tiles, slice_tiles), tiles, narrow_tiles, up_to(200), up_to(60) - 1, up_to(5) - 1};
-    const SlicedOrder::Pattern pattern = sliced.pattern(order, planned.header);
+    const SlicedOrder sliced = {ceil_div(tiles, slice_tiles), tiles, narrow_tiles};
     std::vector<int> done(sliced.slices);
     std::vector<int> narrow_tiles_of_row(rows);
-    std::vector<int> sums(sliced.tokens * tiles);
     for (const WorkItem& item :
-         all_items([&](int number) { return sliced.item(order, pattern, planned.plan, planned.header, number); })) {
-      const bool is_sum = item.expert == WorkItem::kSum;
-      ASSERT_TRUE(!is_sum || (done.at(item.slice) == item.awaited && item.awaited == order.count(planned.header)));
-      done.at(item.slice) += is_sum ? 0 : 1;
+         all_items([&](int number) { return sliced.item(order, planned.plan, planned.header, number); })) {
+      ASSERT_TRUE(item.slice == 0 || done.at(item.slice - 1) == order.count(planned.header));
+      ++done.at(item.slice);
       for (int i = 0; i < item.rows * item.tiles; ++i) {
-        const int row = item.first_row + i / item.tiles;
         const int tile = item.first_tile + i % item.tiles;
-        const int width = is_sum || item.tall != 0 ? 2 : 1;
+        const int width = item.tall != 0 ? 2 : 1;
         ASSERT_EQ(tile * width / (2 * slice_tiles), item.slice);
-        is_sum ? ++sums.at(row * tiles + tile)
-               : narrow_tiles_of_row.at(row) += std::min(width, narrow_tiles - tile * width);
+        narrow_tiles_of_row.at(item.first_row + i / item.tiles) += std::min(width, narrow_tiles - tile * width);
       }
     }
-    ASSERT_EQ(sums, std::vector<int>(sums.size(), 1));
+    ASSERT_EQ(done, std::vector<int>(sliced.slices, order.count(planned.header)));
     ASSERT_EQ(narrow_tiles_of_row, std::vector<int>(rows, narrow_tiles));
   }
 }

@@ -41,15 +41,12 @@ kernels::ItemOrder item_order(int64_t columns, const GroupedConfig& config) {
 }
 
 /// Gives the kernel the order of one slice.
-void slice(kernels::GroupedParams& params, const GroupedConfig& config, int sm_count) {
+void slice(kernels::GroupedParams& params, const GroupedConfig& config) {
   const kernels::ItemOrder whole = params.order;
   params.order = item_order(config.slice_tiles * kWideRows, config);
   params.sliced = {.slices = ceil_div(whole.tall.tiles, config.slice_tiles),
                    .all_tall_tiles = whole.tall.tiles,
-                   .all_short_tiles = whole.short_ones.tiles,
-                   .tokens = static_cast<int32_t>(params.sum.out.rows),
-                   .lag = 3 * sm_count,
-                   .spacing = 8};
+                   .all_short_tiles = whole.short_ones.tiles};
 }
 
 /// How many wide tiles of every row of the output stay in L2 while the weights stream past.
@@ -197,7 +194,7 @@ void GroupedProduct::launch(const Problem& problem, const Tensor& x, const kerne
                                    .stores_lines = has_line_output(problem),
                                    .awaited_tiles = role.awaited_tiles,
                                    .sum = role.sum};
-  if (grouped_.shape.sums) slice(params, grouped_, sm_count_);
+  if (grouped_.shape.sums) slice(params, grouped_);
   set_tokens(params, x, role.gather);
   kernel_.get(problem.device)
       .launch({{static_cast<unsigned>(sm_count_), 1, 1},

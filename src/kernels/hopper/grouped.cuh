@@ -26,6 +26,7 @@ class Grouped {
       Tile::item_ring().init(kWarpSize, kConsumerWarps + 1 + Fetch::kRowThreads / kWarpSize);
       Tile::item_wanted().init(1);
     }
+    if constexpr (kShape.sums) SliceProgress<kShape>::clear();
     if (!kShape.gathers && warp_index() == 1 && lane_index() < kTileHeights) prefetch_map(params.tokens[lane_index()]);
     if (thread_index() == 2 * kWarpSize) prefetch_weight_map<kOperands>(params.weights);
     publish_barriers();
@@ -46,6 +47,8 @@ class Grouped {
         GroupedSchedule<kShape>(params).run();
       } else if (warp == kConsumerWarps + 1) {
         Fetch::fetch_boxes(params);
+      } else if (kShape.sums && warp == kConsumerWarps + 3) {
+        SliceProgress<kShape>::follow(params);
       } else if constexpr (Fetch::kRowThreads > 0) {
         Fetch::fetch_rows(params);
       }
@@ -58,6 +61,7 @@ class Grouped {
  private:
   using Tile = GroupedTile<kShape>;
   using Fetch = GroupedFetch<kShape>;
+  using Lines = LineWriter<kShape.sums>;
   static constexpr Operands kOperands = kShape.operands;
   static constexpr int kConsumerWarps = 8;
 
@@ -67,8 +71,9 @@ class Grouped {
 
   static MATMILL_DEVICE void multiply(const Params& p, int warpgroup) {
     Ring stages = Tile::stage_ring();
+    WeightedSum<kShape> sum(p);
     Tile::for_each_item([&](const WorkItem& item, const int32_t* x_rows) MATMILL_INLINED {
-      if (Tile::is_sum(item)) return WeightedSum(p, item).run();
+      if constexpr (kShape.sums) sum.catch_up(item.slice);
       const int height = uniform(tile_height(item));
       const int end = uniform(item.first_tile + item.tiles);
       MATMILL_ROLLED
@@ -83,6 +88,7 @@ class Grouped {
         }
       }
     });
+    if constexpr (kShape.sums) sum.finish();
   }
 
   /// One warpgroup's share of one tile.
@@ -121,7 +127,7 @@ class Grouped {
           block.add_to(halves[half], scales);
         }
       }
-      const LineWriter writer = {{p.epilogue, item.expert, item.first_row, item.rows}, staging_of(warpgroup)};
+      const Lines writer = {{p.epilogue, item.expert, item.first_row, item.rows}, staging_of(warpgroup)};
       MATMILL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int column = geometry.row_block(tile, 0, half) * kSlabRows;
@@ -225,15 +231,15 @@ class Grouped {
         // Only a layer gathers, and its intermediate is aligned. The general epilogue would triple the time to compile.
         constexpr bool kAlwaysLines = kShape.gathers && !kOperands.scales_token_blocks();
         if (kAlwaysLines || (p.stores_lines && p.epilogue.out.type != DType::e4m3))
-          return LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[0],
-                                                                          (2 * tile + warpgroup) * kSlabRows);
+          return Lines{output, staging_of(warpgroup)}.template write<kTokens>(halves[0],
+                                                                              (2 * tile + warpgroup) * kSlabRows);
         write_rows<kTokens>(halves[0], RowWriter<RowContent::activated>{output, 2 * tile * kSlabRows, 2 * kSlabRows},
                             staging);
       } else {
         MATMILL_UNROLL
         for (int half = 0; half < kHalves; ++half) {
           if constexpr (kShape.finish == Finish::direct) {
-            LineWriter{output, staging_of(warpgroup)}.write<kTokens>(halves[half], columns[half]);
+            Lines{output, staging_of(warpgroup)}.template write<kTokens>(halves[half], columns[half]);
           } else {
             write_rows<kTokens>(halves[half], pair_writer(output, kHalves * tile + half), staging);
           }

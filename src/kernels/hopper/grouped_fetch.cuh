@@ -1,4 +1,4 @@
-// The grouped kernel's producers: a warp for the copy engine, and two for what it cannot copy.
+// The grouped kernel's producers: a warp for the copy engine, and up to two for what it cannot copy.
 #pragma once
 
 #include "kernels/hopper/grouped_tile.cuh"
@@ -11,7 +11,8 @@ class GroupedFetch {
   static constexpr Operands kOperands = kShape.operands;
 
  public:
-  static constexpr int kRowThreads = kShape.gathers || kOperands.scales_slabs() ? 2 * kWarpSize : 0;
+  /// A kernel that sums has other work for the second warp.
+  static constexpr int kRowThreads = kShape.gathers || kOperands.scales_slabs() ? (kShape.sums ? 1 : 2) * kWarpSize : 0;
 
   /// For one thread. While the previous kernel and the plan end, pulls into L2 what the block would read in its
   /// `stage`th stage if every expert had one tall chunk. Some block soon wants that, unless the expert has no rows.
@@ -31,10 +32,6 @@ class GroupedFetch {
     constexpr int kLookahead = 2;  // stages before an item ends; a claim made earlier lengthens the tail
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t*) {
-      if (Tile::is_sum(item)) {
-        if (lane_index() == 0) Tile::item_wanted().arrive();
-        return;
-      }
       const Tile geometry(p, item.expert, tile_height(item));
       const Eviction eviction = p.evict_first && (!item.tall || kShape.sums) ? Eviction::first : Eviction::normal;
       const int paired_stages = p.pairs_stages && !geometry.narrow ? geometry.stages() / 2 * 2 : 0;
@@ -69,13 +66,14 @@ class GroupedFetch {
     const int thread = thread_index() % kRowThreads;
     Ring stages = Tile::stage_ring();
     Tile::for_each_item([&](const WorkItem item, const int32_t* x_rows) {
-      if (Tile::is_sum(item)) return;
       const Tile geometry(p, item.expert, tile_height(item));
       const Gather gather(p.token_rows, x_rows, item.rows);
-      // A thread serves two tokens of one block or, in a narrow tile, one token of two blocks.
-      const int second = geometry.narrow ? thread : thread + kRowThreads;
-      const ScaleRow token_scales[2] = {{p.token_scales, item.expert, x_rows[thread]},
-                                        {p.token_scales, item.expert, x_rows[second]}};
+      // The second half of a thread's scales are of further tokens or, in a narrow tile, of the next block.
+      constexpr int kScales = kMaxChunkRows / kRowThreads;
+      const auto token = [&](int i) { return thread + (geometry.narrow ? i % (kScales / 2) : i) * kRowThreads; };
+      ScaleRow token_scales[kScales];
+      MATMILL_UNROLL
+      for (int i = 0; i < kScales; ++i) token_scales[i] = ScaleRow(p.token_scales, item.expert, x_rows[token(i)]);
       for (int tile = item.first_tile; tile < item.first_tile + item.tiles; ++tile) {
         const ScaleRow weight_scales =
             slab_scales(p.weights, item.expert, geometry.row_block(tile, thread % 2, thread / 2 % 2));
@@ -86,8 +84,11 @@ class GroupedFetch {
           const Barrier full = stages.acquire();
           if constexpr (kShape.gathers) gather.fetch(slab(0).tokens, geometry.height, stage);
           if constexpr (kOperands.scales_token_blocks()) {
-            if (thread < item.rows) token_scales[0].fetch(slab(0).token_scales + 4 * thread, block(0));
-            if (second < item.rows) token_scales[1].fetch(slab(1).token_scales + 4 * second, block(1));
+            MATMILL_UNROLL
+            for (int i = 0; i < kScales; ++i) {
+              const int half = 2 * i / kScales;
+              if (token(i) < item.rows) token_scales[i].fetch(slab(half).token_scales + 4 * token(i), block(half));
+            }
           }
           if (kOperands.scales_slabs() && thread < 4)
             weight_scales.fetch(slab(0).weight_scale + 4 * thread, block(thread / 2));

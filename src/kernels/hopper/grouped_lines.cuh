@@ -8,6 +8,7 @@
 namespace matmill::kernels {
 
 /// Stores a warpgroup's sums in whole 128-byte lines, passing them through its `staging` a line at a time.
+template <bool kKeepsInL2 = false>
 struct LineWriter {
   OutputTile output;
   SharedAddress staging;
@@ -86,11 +87,17 @@ struct LineWriter {
     const int column = first_column + thread_index() % 8 * 16 / static_cast<int>(sizeof(Element));
     const int tokens_left = column < output.epilogue.out_columns ? output.tokens - first_token - row : 0;
     const SharedAddress source = staging + row * kStagedRowBytes + thread_index() % 8 * sizeof(Words<4>);
-    Element* const target = output.address<Element>(first_token + row, column);
+    Element* const target = output.template address<Element>(first_token + row, column);
     MATMILL_UNROLL
     for (int token = 0; token < tokens; token += 16) {
       const Words<4> line = shared_at<Words<4>>(source + token * kStagedRowBytes);
-      if (token < tokens_left) *reinterpret_cast<Words<4>*>(target + token * output.epilogue.out.row_stride) = line;
+      if (token >= tokens_left) continue;
+      auto* const to = reinterpret_cast<Words<4>*>(target + token * output.epilogue.out.row_stride);
+      if constexpr (kKeepsInL2) {
+        store_to_keep(to, line);
+      } else {
+        *to = line;
+      }
     }
   }
 };

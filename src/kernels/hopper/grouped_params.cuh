@@ -35,6 +35,19 @@ struct QueuedItem {
   int32_t x_rows[kMaxChunkRows];
 };
 
+/// What a kernel that makes the weighted sum keeps in shared memory.
+struct alignas(16) SumNotes {
+  struct Choice {
+    int32_t slot;
+    float weight;
+  };
+
+  Choice first_choices[2 * kWarpgroupSize];  ///< of each consuming thread, which needs it for every slice
+  int32_t items[kMostSlices];                ///< that this block has claimed of each slice
+  int32_t reached[8];                        ///< by each consuming warp, which is done with the slices before it
+  int32_t complete_slices;                   ///< in all blocks
+};
+
 /// A warpgroup's room for transposing 64 tokens by 64 columns; the padding avoids bank conflicts.
 constexpr int kStagedTokens = 64;
 constexpr int kStagedRowBytes = 2 * kSlabRows + 16;
@@ -48,6 +61,7 @@ struct GroupedLayout {
   int scales;
   int staging;
   int queue;
+  int sum_notes;
   int barriers;
   int bytes;
 };
@@ -55,13 +69,15 @@ struct GroupedLayout {
 MATMILL_HD constexpr GroupedLayout grouped_layout(const GroupedShape& shape) {
   constexpr int kQueueBytes = kQueueSlots * sizeof(QueuedItem);
   constexpr int kBarrierBytes = 256;
-  const int stages = (kSharedLimit - 2 * kStagingBytes - kQueueBytes - kBarrierBytes) /
+  const int notes_bytes = shape.sums ? sizeof(SumNotes) : 0;
+  const int stages = (kSharedLimit - 2 * kStagingBytes - kQueueBytes - notes_bytes - kBarrierBytes) /
                      (shape.token_bytes() + shape.weight_bytes() + shape.scale_bytes());
   const int weights = stages * shape.token_bytes();
   const int scales = weights + stages * shape.weight_bytes();
   const int staging = scales + stages * shape.scale_bytes();
   const int queue = staging + 2 * kStagingBytes;
-  return {stages, weights, scales, staging, queue, queue + kQueueBytes, queue + kQueueBytes + kBarrierBytes};
+  const int barriers = queue + kQueueBytes + notes_bytes;
+  return {stages, weights, scales, staging, queue, queue + kQueueBytes, barriers, barriers + kBarrierBytes};
 }
 
 constexpr int kTileHeights = 5;

@@ -59,10 +59,6 @@ struct GroupedTile {
             scales + 4 * earlier_tokens, height * kPanelBytes};
   }
 
-  static MATMILL_DEVICE bool is_sum(const WorkItem& item) {
-    return kShape.sums && uniform(item.expert) == WorkItem::kSum;
-  }
-
   static MATMILL_DEVICE SharedAddress at(int offset) { return shared_address(shared_memory()) + offset; }
   static MATMILL_DEVICE Ring stage_ring() { return {at(kLayout.barriers), kLayout.stages}; }
   static MATMILL_DEVICE Ring item_ring() {
@@ -72,6 +68,7 @@ struct GroupedTile {
   static MATMILL_DEVICE Barrier item_wanted() {
     return {at(kLayout.barriers + (kLayout.stages + kQueueSlots) * Ring::kBytesPerSlot)};
   }
+  static MATMILL_DEVICE SumNotes& sum_notes() { return shared_at<SumNotes>(at(kLayout.sum_notes)); }
   static MATMILL_DEVICE QueuedItem& queued(int slot) {
     return shared_at<QueuedItem>(at(kLayout.queue + slot * sizeof(QueuedItem)));
   }

@@ -9,7 +9,6 @@ namespace matmill::kernels {
 constexpr int kMaxChunkRows = 128;
 constexpr int kMaxShortRows = 64;
 constexpr int kMostSlices = 64;
-constexpr int kSumTokens = 32;  ///< of an item of the weighted sum
 
 /// A segment is cut into as few chunks as fit a tile. They have consecutive entries, so any one locates them all.
 struct alignas(16) Chunk {
@@ -86,16 +85,14 @@ struct PlanGroups {
 
 /// Some rows of one expert, times a run of tiles along n.
 struct alignas(16) WorkItem {
-  static constexpr int32_t kSum = -1;
-
-  int32_t expert;  ///< or kSum: the rows are tokens, whose weighted sum is due
+  int32_t expert;
   int32_t first_row;
   int32_t rows;
   int32_t first_tile;
   int32_t tiles;  ///< 0: there is no more work
   int32_t tall;
   int32_t slice;
-  int32_t awaited;  ///< the rows of the whole segment; for kSum, how many products the slice has
+  int32_t segment_rows;
 };
 
 /// How the tiles along n of one kind of chunk are bundled into items.
@@ -146,78 +143,25 @@ struct ItemOrder {
 };
 
 /// The order of a product that also makes the layer's weighted sum. All experts finish one slice of the columns before
-/// the next, so that their rows are still in L2 when they are summed. A slice's sums are spread among later products,
-/// after enough of those that they seldom wait. Plan::items_done counts each slice's finished products.
+/// the next, so that their rows are still in L2 when they are summed. Plan::items_done counts each slice's finished
+/// items.
 struct SlicedOrder {
   int32_t slices;
   int32_t all_tall_tiles;  ///< along n
   int32_t all_short_tiles;
-  int32_t tokens;
-  int32_t lag;      ///< the products between a slice's last and its first sum
-  int32_t spacing;  ///< the most products between two of its sums
 
-  /// What follows from the plan.
-  struct Pattern {
-    uint32_t products;  ///< of a slice
-    uint32_t sums;
-    uint32_t early_slices;  ///< that have no sums among their products
-    uint32_t head;          ///< a later slice's products before the first sum
-    uint32_t period;        ///< from one sum to the next
-  };
-
-  [[nodiscard]] MATMILL_HD Pattern pattern(const ItemOrder& order, PlanHeader header) const {
-    const uint32_t products = order.count(header);
-    const uint32_t sums = ceil_div(tokens, kSumTokens);
-    if (products == 0) return {0, sums, static_cast<uint32_t>(slices), 0, 1};
-    const uint32_t head = lag % products;
-    return {products, sums, lesser<uint32_t>(lag / products + 1, slices), head,
-            lesser<uint32_t>((products - head) / sums, spacing) + 1};
-  }
-
-  /// `order` is that of one slice. An item without rows is to be skipped, but counts as a product.
-  [[nodiscard]] MATMILL_HD WorkItem item(const ItemOrder& order, const Pattern& pattern, const Plan& plan,
-                                         PlanHeader header, uint32_t number) const {
-    const auto [products, sums, early_slices, head, period] = pattern;
-    const uint32_t early_items = early_slices * products;
-    const uint32_t mixed_items = (slices - early_slices) * (products + sums);
-    const bool is_early = number < early_items;
-    const uint32_t rest = number - early_items;
-    if (!is_early && rest >= mixed_items) {
-      const uint32_t last = rest - mixed_items;
-      return last < early_slices * sums ? sum_item(order, slices - early_slices + last / sums, last % sums, products)
-                                        : WorkItem{};
-    }
-    const uint32_t length = is_early ? products : products + sums;
-    uint32_t place = is_early ? number : rest;
-    const auto slice = static_cast<int32_t>(place / length + (is_early ? 0 : early_slices));
-    place %= length;
-    if (!is_early && place >= head) {
-      const uint32_t round = (place - head) / period;
-      if (round < sums && round * period == place - head) return sum_item(order, slice - early_slices, round, products);
-      place -= lesser(round + 1, sums);
-    }
-    WorkItem item = order.item(plan, header, static_cast<int32_t>(place));
-    item.slice = slice;
-    item.first_tile += slice * (item.tall != 0 ? order.tall : order.short_ones).tiles;
+  /// `order` is that of one slice. An item without rows is to be skipped, but counts as finished.
+  [[nodiscard]] MATMILL_HD WorkItem item(const ItemOrder& order, const Plan& plan, PlanHeader header,
+                                         int32_t number) const {
+    const int32_t per_slice = order.count(header);
+    if (number >= slices * per_slice) return {};
+    WorkItem item = order.item(plan, header, number % per_slice);
+    item.slice = number / per_slice;
+    item.first_tile += item.slice * (item.tall != 0 ? order.tall : order.short_ones).tiles;
     const int32_t tiles_left = (item.tall != 0 ? all_tall_tiles : all_short_tiles) - item.first_tile;
     item.tiles = greater(lesser(item.tiles, tiles_left), 1);
     if (tiles_left <= 0) item.rows = 0;
     return item;
-  }
-
- private:
-  [[nodiscard]] MATMILL_HD WorkItem sum_item(const ItemOrder& order, uint32_t slice, uint32_t index,
-                                             uint32_t products) const {
-    const int32_t first_token = static_cast<int32_t>(index) * kSumTokens;
-    const int32_t first_tile = static_cast<int32_t>(slice) * order.tall.tiles;
-    return {WorkItem::kSum,
-            first_token,
-            lesser(kSumTokens, tokens - first_token),
-            first_tile,
-            lesser(order.tall.tiles, all_tall_tiles - first_tile),
-            0,
-            static_cast<int32_t>(slice),
-            static_cast<int32_t>(products)};
   }
 };
 

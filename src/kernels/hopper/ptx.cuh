@@ -42,15 +42,26 @@ class Stagger {
  public:
   template <class Start>
   MATMILL_DEVICE void operator()(Start start) const {
-    if (kWanted && is_second_) meet();
+    if (kWanted && is_second_) {
+      sync_threads(kStarted, kThreads);
+      arrive(kNoticed);
+    }
     start();
-    if (kWanted && !is_second_) meet();
+    if (kWanted && !is_second_) {
+      arrive(kStarted);
+      sync_threads(kNoticed, kThreads);
+    }
   }
 
  private:
+  // All that wait at one barrier must do so in the same instruction, so meeting takes two.
+  static constexpr int kStarted = 8;
+  static constexpr int kNoticed = 9;
+  static constexpr int kThreads = 8 * kWarpSize;
+
   bool is_second_ = kWanted && uniform(warp_index()) >= 4;
 
-  static MATMILL_DEVICE void meet() { sync_threads(8, 8 * kWarpSize); }
+  static MATMILL_DEVICE void arrive(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
 };
 
 template <int kRegisters>
@@ -118,6 +129,24 @@ MATMILL_DEVICE int32_t read_published(const int32_t* counter) {
   int32_t value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
+}
+
+/// Passes on every write that this thread has seen to those of its block that see `value` with read_from_block().
+MATMILL_DEVICE void tell_block(int32_t& shared, int32_t value) {
+  asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(&shared)), "r"(value) : "memory");
+}
+
+MATMILL_DEVICE int32_t read_from_block(const int32_t& shared) {
+  int32_t value;
+  asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(&shared)) : "memory");
+  return value;
+}
+
+/// For lines that are soon read for the last time, and should stay in L2 until then.
+MATMILL_DEVICE void store_to_keep(void* to, Words<4> words) {
+  constexpr uint64_t kEvictLast = 0x14F0000000000000;
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words.word[0]),
+               "r"(words.word[1]), "r"(words.word[2]), "r"(words.word[3]), "l"(kEvictLast));
 }
 
 // ---- Copies into shared memory

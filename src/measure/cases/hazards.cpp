@@ -18,7 +18,7 @@ Case crowded(Case spec) {
 /// Small cases that between them launch every kind of kernel, with k long enough for each ring of stages to wrap.
 std::vector<Case> kernel_families(bool small) {
   const int64_t k = small ? 256 : 2048;
-  const std::vector<int32_t> rows = {3, 0, 140, 17};
+  const std::vector<int32_t> rows = {3, 0, 140, 17, 100};
   std::vector<Case> cases;
   for (const Format format : {bf16, fp8_row, fp8_block, fp8_a16, int4, nvfp4, mxfp4_a16}) {
     cases.push_back(dense_case(format, 5, 128, 4 * k));
@@ -27,6 +27,7 @@ std::vector<Case> kernel_families(bool small) {
     cases.push_back(crowded(dense_case(format, 300, 384, k)));
     cases.push_back(crowded(grouped_case(format, Grouping::offsets, rows, 384, k)));
   }
+  cases.push_back(dense_case(fp8_block, 128, 128, k / 2));
   cases.push_back(
       with(crowded(dense_case(bf16, 304, 384, k)), [](Case& c) { c.x.transposed = c.w.transposed = true; }));
   for (const Case& base : {dense_case(bf16, 5, 256, k), crowded(dense_case(bf16, 300, 256, k))}) {
