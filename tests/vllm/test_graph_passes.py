@@ -75,6 +75,7 @@ def test_the_norm_is_vllms_even_between_products_that_overlap_it(columns, dtype,
         torch.randn(columns, 8192, device="cuda").to(dtype) / 64,
         torch.randn(columns, device="cuda").to(gain_dtype),
     )
+    gain = torch.cat([gain[:1], gain])[1:] if columns == 2880 else gain  # not aligned
     back = w.T.contiguous()
     for rows in (1, 16, 700):
         x, residual = (torch.randn(rows, width, device="cuda").to(dtype) for width in (8192, columns))

@@ -91,7 +91,8 @@ StripConfig default_dense(const StripSizes& sizes) {
   const int parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(room, 4, shape.most_warps())));
   // Each block stages the tokens, so with several it pays to have one block on an SM.
   const bool fills_sm = sizes.tokens > 2 && 2 * parts == shape.most_warps();
-  return arranged(shape, sizes, fills_sm ? 2 * parts : std::max(parts, 8), parts);
+  const int least_warps = gains_by_depth && sizes.tokens <= 2 ? 4 : 8;
+  return arranged(shape, sizes, fills_sm ? 2 * parts : std::max(parts, least_warps), parts);
 }
 
 /// The fewer the tiles and the longer k, the more warps share one.

@@ -30,12 +30,10 @@ int blocks_per_sm(const TileShape& shape, int shared_bytes) {
   return std::min(shape.blocks_per_sm(), (shared_bytes + kReservedBytes) / (shape.shared_bytes() + kReservedBytes));
 }
 
-/// Two blocks share an SM if that leaves each three stages. The narrowest tile is for weights with too few rows for
-/// that, and with 8-bit codes it needs all the room to keep enough of them in flight.
+/// Two blocks share an SM if that leaves each three stages.
 TileShape with_stages(TileShape shape, int shared_bytes) {
   shape.stages = 3;
-  const bool is_alone = shape.widens_rows() && shape.columns == 64;
-  const int blocks = is_alone ? 1 : std::max(blocks_per_sm(shape, shared_bytes), 1);
+  const int blocks = std::max(blocks_per_sm(shape, shared_bytes), 1);
   shape.stages = kMostStages;
   while (shape.stages > 2 && blocks_per_sm(shape, shared_bytes) < blocks) --shape.stages;
   return shape;

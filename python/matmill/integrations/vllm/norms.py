@@ -4,7 +4,9 @@ Our kernels set themselves up and fetch their first weights while the kernel bef
 Inductor's do not, so each norm would leave the card's memory idle for some microseconds.
 """
 
+import functools
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,12 +48,23 @@ def _new_results(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
-def _run(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    results, columns = _new_results(x), len(weight)
+@functools.cache
+def _compiled(device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype, columns: int) -> tuple[Any, int]:
+    """For aligned tensors, with the padded width. Triton's own look-up would slow a prefill that waits for the host."""
     padded = max(1 << (columns - 1).bit_length(), 256)
-    inputs = x.contiguous(), residual.contiguous(), weight.contiguous()
-    launch = _add_rms_norm_kernel[(x.numel() // columns,)]
-    launch(*inputs, *results, epsilon, columns, padded, num_warps=min(padded // 256, 16), launch_pdl=True)
+    arguments = dtype, dtype, weight_dtype, dtype, dtype, 0.0, columns, padded
+    return _add_rms_norm_kernel.warmup(*arguments, grid=(1,), num_warps=min(padded // 256, 16), launch_pdl=True), padded
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    is_aligned = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _run(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    (rows, columns), results = x.shape, _new_results(x)
+    kernel, padded = _compiled(x.device, x.dtype, weight.dtype, columns)
+    kernel[rows, 1, 1](_aligned(x), _aligned(residual), _aligned(weight), *results, epsilon, columns, padded)
     return results
 
 
