@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "backends/hopper/operands.hpp"
 #include "core/problem.hpp"
@@ -145,15 +144,6 @@ GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuIn
       static_cast<int>(std::clamp(cached_tiles(problem, gpu), ceil_div(tiles, kernels::kMostSlices), tiles));
   config.evict_first = true;
   return config;
-}
-
-bool gains_by_summing(const Problem& problem, const GpuInfo& gpu) {
-  // Summing makes the product wait for its SMs in place of memory, which pays only where memory is slow beside them.
-  constexpr int kMostGbpsPerSm = 30;
-  const int64_t slice_bytes = problem.out.rows * kWideRows * 2;
-  return gpu.memory_gbps <= kMostGbpsPerSm * gpu.sm_count && slice_bytes <= gpu.l2_bytes / 3 &&
-         std::cmp_greater(storage_bytes(problem.out), 4 * gpu.l2_bytes) &&
-         problem.w.cols <= 2 * operands_of(problem).block_depth();
 }
 
 GroupedProduct::GroupedProduct(const Problem& problem, const GpuInfo& gpu, const GroupedConfig& config)

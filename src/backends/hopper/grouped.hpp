@@ -37,9 +37,6 @@ std::int32_t tiles_along_n(const Problem& problem, const GroupedConfig& config);
 /// `config` for a layer's second product that makes the weighted sum too.
 GroupedConfig with_sum(GroupedConfig config, const Problem& problem, const GpuInfo& gpu);
 
-/// Whether that is faster than a launch for the sum: the product is little but writing an output that L2 cannot hold.
-bool gains_by_summing(const Problem& problem, const GpuInfo& gpu);
-
 /// `best` and, for Breadth::all, the configs that depart from it in one setting.
 std::vector<GroupedConfig> grouped_variations(const GroupedConfig& best, Breadth breadth);
 

@@ -54,9 +54,7 @@ std::vector<GroupedConfig> down_configs(const MoeProblem& problem, const LayerPl
   std::vector<GroupedConfig> configs = grouped_variations(plain, breadth);
   const bool can_sum = plain.shape.finish == kernels::Finish::direct && sum_of(problem, layer).has_vector_rows() &&
                        problem.out.values.type == down.out.values.type && down.out.cols % 64 == 0;
-  if (!can_sum) return configs;
-  configs.insert(gains_by_summing(down, gpu) ? configs.begin() : configs.end(), with_sum(plain, down, gpu));
-  if (breadth == Breadth::default_only) configs.resize(1);
+  if (can_sum && breadth == Breadth::all) configs.push_back(with_sum(plain, down, gpu));
   return configs;
 }
 
