@@ -16,7 +16,9 @@
 #include "measure/cases/routing_file.hpp"
 #include "measure/timing/roofline.hpp"
 #include "measure/timing/timer.hpp"
+#include "measure/verify/trial.hpp"
 #include "measure/verify/workload.hpp"
+#include "runtime/device.hpp"
 #include "support/shared_data.hpp"
 
 namespace matmill::measure {
@@ -105,6 +107,15 @@ TEST(Suites, EveryLargeCasePassesTwoToThe31) {
     const int64_t rows = spec.m * (spec.grouping == Grouping::masked ? spec.experts : 1);
     EXPECT_GT(std::max({rows * spec.n, rows * spec.k, spec.experts * spec.n * spec.k}), int64_t{1} << 31);
   }
+}
+
+TEST(Suites, ACheckedCandidateSumsALayerInSlices) {
+  const std::vector<HazardKind> kinds = all_hazards();
+  const Case spec = std::ranges::find(kinds, "weighted-sums", &HazardKind::name)->cases(false).back();
+  Memory memory(kAbsentH100, Memory::Kind::pretend);
+  const Breadth breadth = CandidateFilter{{}, Breadth::all, {}}.breadth_for(spec);
+  const Lineup lineup = make_workload(spec, memory)->lineup(Backend::hopper, breadth);
+  EXPECT_THAT(lineup.contenders, testing::Contains(testing::Field(&Contender::config, testing::EndsWith(" sums=1"))));
 }
 
 TEST(Groups, EveryGroupingKeepsItsCounts) {

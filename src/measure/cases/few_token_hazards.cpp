@@ -110,10 +110,8 @@ Cases weighted_sums(bool small) {
     add(2, 128, [](Case& c) { std::ranges::fill(c.routing.ids, -1); });
   }
   if (!small) {
-    cases.push_back(with(layer(bf16, 12, untidy_routing(2051, 10, 12), 1600, 64), [](Case& c) {
-      c.label = "the experts' rows outgrow L2, so they come in slices";
-      c.defaults_only = true;
-    }));
+    cases.push_back(with(layer(bf16, 12, untidy_routing(2051, 10, 12), 1600, 64),
+                         [](Case& c) { c.label = "the experts' rows outgrow L2, so they come in slices"; }));
   }
   return cases;
 }
