@@ -35,8 +35,8 @@ def _add_rms_norm_kernel(
     at = tl.program_id(0).to(tl.int64) * columns + column
     lines = weight + tl.minimum(tl.arange(0, padded // 32) * 32, columns - 1)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+    tl.extra.cuda.gdc_launch_dependents()  # so that the next product is set up while the last one ends
     tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
     gain = tl.load(weight + column, inside, 0)
     total = tl.load(x + at, inside, 0).to(tl.float32) + tl.load(residual + at, inside, 0).to(tl.float32)
     tl.store(added + at, total, inside)
