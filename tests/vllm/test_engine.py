@@ -23,6 +23,7 @@ from checkpoints import checkpoint
 from matmill.integrations.serving import weights
 from matmill.integrations.vllm import config, experts, settings
 from matmill.integrations.vllm.method import tally
+from matmill.integrations.vllm.routing import OverlappingRouter
 
 PROMPT = [504, 357, 282, 42, 314, 7, 99, 200]
 # Rounding to bf16 moves a log-probability by up to 0.04, rounding activations to FP8 by up to 0.3, and wrong weights
@@ -218,6 +219,19 @@ def test_new_plain_weights_are_quantized_again(engine, tmp_path):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
     assert distance(llm, expected(second, "int4")) < IN_16_BITS
     assert sorted(addresses) == llm.apply_model(lambda model: sorted(p.data_ptr() for p in model.parameters()))[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss"])
+def test_hopper_routes_with_our_kernel_and_can_return_its_choices(family, engine, tmp_path):
+    folder, _ = checkpoint(tmp_path, family, "plain")
+    llm = engine(folder, enable_return_routed_experts=True)
+    assert distance(llm, expected(folder)) < IN_16_BITS
+    (routers,) = llm.apply_model(lambda model: [getattr(module, "router", None) for module in model.modules()])
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert sum(isinstance(router, OverlappingRouter) for router in routers) == 2 * is_hopper
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert torch.tensor(output.outputs[0].routed_experts).sort().values.tolist() == [[[0, 1, 2, 3]] * 2] * len(PROMPT)
 
 
 @pytest.mark.gpu

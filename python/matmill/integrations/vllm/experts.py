@@ -1,4 +1,4 @@
-"""Routed experts. vLLM routes, runs the shared experts and reduces across ranks."""
+"""Routed experts. vLLM calls the router, runs the shared experts and reduces across ranks."""
 
 import dataclasses
 from types import MethodType
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import matmill
 from matmill.integrations.serving import weights
 from matmill.integrations.vllm.method import Method
+from matmill.integrations.vllm.routing import overlap_routing
 from matmill.integrations.vllm.settings import Settings
 
 _INTERLEAVED_METHODS = {"UnquantizedFusedMoEMethod", "GptOssMxfp4MoEMethod"}
@@ -128,6 +129,8 @@ class ExpertsMethod(Method):
         layer.matmill_amax = weights.static_amax(scales, self.format)
         biases = [getattr(layer, name, None) for name in ("w13_bias", "w2_bias")]
         self._has_biases = self.moe.has_bias or any(bias is not None and bool(bias.any()) for bias in biases)
+        if self.settings.can_overlap:
+            overlap_routing(self.settings.modules.get(layer.layer_name))
 
         def largest_layer() -> None:
             self.apply(layer, *weights.largest_batch(layer, first, self.settings.most_tokens, layer.global_num_experts))

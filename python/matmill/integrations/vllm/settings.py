@@ -32,6 +32,8 @@ class Settings:
     offloads: bool
     fuses_swiglu: bool
     has_dummy_weights: bool
+    can_overlap: bool  # kernels on this card
+    modules: dict[str, Any]  # which the engine's operators find by name; it fills as the model is built
 
 
 class GraphPasses(InductorPass):  # type: ignore[misc]
@@ -87,9 +89,8 @@ def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
     passes = engine.compilation_config.inductor_compile_config
     is_inductors = engine.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == ["native"]
-    ours = GraphPasses(
-        overlaps_norms=is_inductors and current_platform.is_cuda() and current_platform.is_device_capability(90)
-    )
+    can_overlap = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    ours = GraphPasses(overlaps_norms=is_inductors and can_overlap)
     fuses = not engine.model_config.enforce_eager and isinstance(
         passes.setdefault("post_grad_custom_post_pass", ours), GraphPasses
     )
@@ -104,4 +105,6 @@ def configure_engine(checkpoint: dict[str, Any] | None) -> Settings:
         offloads=offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
         fuses_swiglu=fuses,
         has_dummy_weights=engine.load_config.load_format == "dummy",
+        can_overlap=can_overlap,
+        modules=engine.compilation_config.static_forward_context,
     )
