@@ -147,7 +147,7 @@ TEST_F(FakeDriver, TheSampleForSanitizersLaunchesEveryFamilyOfKernels) {
   for (const KernelSpec& spec : default_kernels(90)) missed.insert(entry_name(spec));
   EXPECT_THAT(missed, Each(testing::StartsWith("matmill_")));
   for (const std::string& name : launched_kernels()) missed.erase(name);
-  // The conversions' GPU tests have these.
+  // The tests named GpuConversions have these, and scripts/stress-gpu runs them under the sanitizers too.
   EXPECT_THAT(missed, testing::IsSubsetOf({"matmill_CastBothWays", "matmill_ClearUnownedRows",
                                            "matmill_MeasureOwnedAmax", "matmill_UpdateDelayedScale"}));
   for (const KernelSpec& spec : measure::measuring_kernels()) {

@@ -105,7 +105,7 @@ TEST_P(BothWays, TakeOneStepOfDelayedScaling) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, BothWays, testing::Values(Processor::cpu));
 INSTANTIATE_TEST_SUITE_P(Emulated, BothWays, testing::Values(Processor::emulator));
-INSTANTIATE_TEST_SUITE_P(Gpu, BothWays, testing::Values(Processor::gpu));
+INSTANTIATE_TEST_SUITE_P(GpuConversions, BothWays, testing::Values(Processor::gpu));
 
 TEST(BothWaysArguments, AreRefusedByName) {
   const HostTensor source = normal_values(plain(DType::bf16, 1, 8, 8));

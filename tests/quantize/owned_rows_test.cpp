@@ -93,7 +93,7 @@ TEST_P(OwnedRows, AloneSurviveClearing) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, OwnedRows, testing::Values(Processor::cpu));
 INSTANTIATE_TEST_SUITE_P(Emulated, OwnedRows, testing::Values(Processor::emulator));
-INSTANTIATE_TEST_SUITE_P(Gpu, OwnedRows, testing::Values(Processor::gpu));
+INSTANTIATE_TEST_SUITE_P(GpuConversions, OwnedRows, testing::Values(Processor::gpu));
 
 }  // namespace
 }  // namespace matmill
