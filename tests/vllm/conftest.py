@@ -1,10 +1,12 @@
 """The real vLLM, for the CPU or CUDA; see scripts/test-vllm. Engines share this process, since its import is slow."""
 
 import gc
+import os
 import sys
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 from vllm import LLM, ModelRegistry
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -26,7 +28,8 @@ OPTIONS = {
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and current_platform.is_cpu():
-        pytest.skip("this vLLM is built for the CPU")
+        required = os.environ.get("MATMILL_REQUIRE_GPU", "0") not in ("", "0")
+        (pytest.fail if required else pytest.skip)("this vLLM does not run on a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +38,12 @@ def _known_models():
     for family in ("Llama", "Gemma2", "Mixtral", "Phi3", "Qwen2Moe", "GptOss"):
         name = f"{family}ForCausalLM"
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("kernels cannot overlap on this card")
 
 
 @pytest.fixture

@@ -55,6 +55,24 @@ def test_only_a_whole_norm_beside_a_product_is_replaced(before, after, variance_
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("columns", [1, 7, 257, 2880, 8193, 16384])
+@pytest.mark.parametrize("rows", [0, 1, 133])
+def test_the_norm_is_right_at_any_width(rows, columns):
+    torch.manual_seed(0)
+    x, residual, gain = (
+        torch.randn(shape, device="cuda").bfloat16() for shape in ((rows, columns), (rows, columns), columns)
+    )
+    normed, added = add_rms_norm(x, residual, gain, 1e-6)
+    total = x.double() + residual.double()
+    expected = total * (total.square().mean(1, keepdim=True) + 1e-6).rsqrt() * gain.double()
+    assert torch.equal(added, x + residual)
+    two_roundings = 1.01 * torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(normed.double(), expected, rtol=two_roundings, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
     ("columns", "dtype", "gain_dtype"),
     [
@@ -69,8 +87,6 @@ def test_the_norm_is_vllms_even_between_products_that_overlap_it(columns, dtype,
         normed, added = norm(matmill.linear(x, w), residual, gain, 1e-6)
         return normed, added, matmill.linear(normed, back)
 
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("kernels cannot overlap on this card")
     w, gain = (
         torch.randn(columns, 8192, device="cuda").to(dtype) / 64,
         torch.randn(columns, device="cuda").to(gain_dtype),

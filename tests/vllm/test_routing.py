@@ -16,12 +16,6 @@ def router_after(router):
     return runner.router
 
 
-@pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("kernels cannot overlap on this card")
-
-
 @pytest.mark.parametrize(
     "router",
     [
