@@ -169,6 +169,30 @@ TEST(HopperConfigs, OnlySmallWeightsArePrefetchedBeyondTheFirstStage) {
   EXPECT_EQ(bytes(16384), 16 << 10);
 }
 
+TEST(HopperConfigs, ShortTilesOfFourBitWeightsPrefetchMostAndLateBlocksLeast) {
+  const auto kib = [](int64_t m, int64_t n) {
+    const std::vector<kernels::Operands> all = common_operands();
+    const kernels::Operands mxfp4 = *std::ranges::find(all, Encoding::mxfp4, &kernels::Operands::encoding);
+    const Sizes sizes = {mxfp4, Finish::direct, m, n, 8192, 1, 132};
+    const StreamConfig config = stream_shortlist(sizes).front();
+    return config.prefetch_stages * config.shape.weight_stage_bytes() / 1024;
+  };
+  EXPECT_THAT(kib(16, 8192), testing::AllOf(testing::Ge(32), testing::Lt(40)));
+  EXPECT_THAT(kib(32, 8192), testing::AllOf(testing::Ge(16), testing::Lt(24)));
+  EXPECT_THAT(kib(16, 1 << 17), testing::AllOf(testing::Ge(8), testing::Lt(16)));
+}
+
+TEST(HopperConfigs, ASplitDividesExactlyUpToItsLimit) {
+  constexpr uint32_t kLimit = 1U << 28;
+  for (uint32_t split = 1; split <= 8; ++split) {
+    const kernels::SplitDivisor divisor(static_cast<int>(split));
+    for (uint32_t step = 0; step < 1000; ++step) {
+      for (const uint32_t dividend : {step, step * (kLimit / 1000), kLimit - 1 - step})
+        ASSERT_EQ(divisor.quotient(dividend), dividend / split) << dividend << " / " << split;
+    }
+  }
+}
+
 // The same config adds in the same order, so the bits are those of quantizing first.
 TEST(HopperConfigs, QuantizingXLeavesTheDefaultAsItIs) {
   std::minstd_rand random(4);

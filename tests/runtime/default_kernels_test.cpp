@@ -35,6 +35,9 @@ TEST_P(DefaultKernels, CompileCleanly) {
     keep_cubin(input, kernel.cubin, kernel_cache_folder());  // spares a wheel's build the same work
     EXPECT_EQ(faults_in(kernel.log), "") << specs[index].type;
     EXPECT_THAT(kernel.log, HasSubstr("entry function '" + entry_name(specs[index]) + "'"));
+    if (entry_name(specs[index]) == "matmill_Stream") {  // with fewer registers, its twin could share its SM
+      EXPECT_GT(std::stoi(kernel.log.substr(kernel.log.find("Used ") + 5)), 32) << specs[index].type;
+    }
   });
 }
 

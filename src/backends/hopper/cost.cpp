@@ -93,7 +93,7 @@ auto streamed_memory(const StreamConfig& config, const Sizes& sizes, int64_t blo
   const bool is_cached = weights / real(sizes.batches) <= kMostCachedBytes;
   const double passes = is_cached ? 1 : std::min(real(token_tiles), waves / real(sizes.batches));
   const double early_bytes = real(blocks / token_tiles) * config.prefetch_stages * config.shape.weight_stage_bytes();
-  const double prefetched = prefetches_deeply(sizes) ? early_bytes / weights : 0;
+  const double prefetched = starts_early(config, sizes) && prefetches_deeply(sizes) ? early_bytes / weights : 0;
   return [=, peak = real(sizes.memory_gbps)](const CostModel& model) {
     const double awaited = std::max(1 - model.prefetched * prefetched, 0.0);
     return (weights * std::max(1 + model.reread * rereads, passes) * awaited + tokens) / (model.memory_share * peak);

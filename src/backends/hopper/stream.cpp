@@ -41,6 +41,7 @@ class StreamProduct final : public Product {
         .x_batches = static_cast<int32_t>(problem.x.batches),
         .w_batches = static_cast<int32_t>(problem.w.batches),
         .split = stream_.split,
+        .by_split = kernels::SplitDivisor(stream_.split),
         .stages = stream_.stages,
         .prefetch_stages = stream_.prefetch_stages,
         .constant_weights = problem.options.constant_weights,

@@ -68,9 +68,13 @@ StreamShape make_shape(const Sizes& sizes, int tokens, int row_groups, int k_gro
   return shape;
 }
 
-/// More than a stage or two of a large weight only delays the previous kernel's last reads.
-int stages_to_prefetch(const StreamShape& shape, const Sizes& sizes, int split) {
+/// Much of a large weight would only delay the previous kernel's last reads, and a late block's own first ones.
+int stages_to_prefetch(const StreamConfig& config, const Sizes& sizes) {
+  const StreamShape& shape = config.shape;
+  const int split = config.split;
   const int stage_bytes = shape.weight_stage_bytes();
+  if (!starts_early(config, sizes)) return ceil_div(8 * kKiB, stage_bytes);
+  if (is_four_bit(sizes.operands.encoding) && shape.tokens <= 16) return ceil_div(32 * kKiB, stage_bytes);
   if (!prefetches_deeply(sizes)) return ceil_div(16 * kKiB, stage_bytes);
   constexpr int64_t kBytesBetweenKernels = 3584 * kKiB;  // what memory could deliver while it idles
   const bool repeats_weights = sizes.m > shape.tokens;   // so several blocks would ask for each slab
@@ -96,9 +100,7 @@ std::optional<StreamConfig> fit(const StreamShape& shape, const Sizes& sizes, in
   config.stages = std::min(needed, most / shape.k_groups * shape.k_groups);
   if (config.stages < std::min(needed, std::max(3, 2 * shape.k_groups)) || config.layout().bytes > shared_bytes)
     return std::nullopt;
-  // Prefetching pays only for a block that starts while the previous kernel still runs.
-  if (config.shares_sm() && tile_count(shape, sizes) * split <= 2 * sizes.sm_count)
-    config.prefetch_stages = stages_to_prefetch(shape, sizes, split);
+  config.prefetch_stages = stages_to_prefetch(config, sizes);
   config.reads_ahead = shape.depth == 1;  // a deeper stage asks for the neighbouring panel itself
   return config;
 }
@@ -196,6 +198,10 @@ std::vector<StreamShape> all_shapes(const Sizes& sizes) {
 }
 
 }  // namespace
+
+bool starts_early(const StreamConfig& config, const Sizes& sizes) {
+  return config.shares_sm() && tile_count(config.shape, sizes) * config.split <= 2 * sizes.sm_count;
+}
 
 bool prefetches_deeply(const Sizes& sizes) {
   constexpr int64_t kMostBytes = 8 << 20;

@@ -28,6 +28,9 @@ struct StreamConfig {
   [[nodiscard]] std::string name() const;
 };
 
+/// Whether the blocks find room on the card while the previous kernel still runs.
+bool starts_early(const StreamConfig& config, const Sizes& sizes);
+
 /// Whether the weight is so small that much of it can be in L2 by the time the previous kernel ends.
 bool prefetches_deeply(const Sizes& sizes);
 

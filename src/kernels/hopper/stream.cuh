@@ -29,7 +29,7 @@ class Stream {
     if (warp == kConsumerWarps) {
       if (elect_one()) block.fetch_operands();
     } else if (warp >= kShape.threads() / kWarpSize) {
-      return wait_for_previous_kernel();
+      return idle(params);
     } else if (kShape.quantizes && warp >= kFirstQuantizingWarp) {
       if constexpr (kShape.quantizes) block.quantize_tokens(warp - kFirstQuantizingWarp);
     } else if constexpr (kOperands.scales_slabs()) {
@@ -59,17 +59,32 @@ class Stream {
   int first_stage_;
   int stage_count_;
 
+  /// A block has at most half of an SM's threads, so it can keep its twin away only with over 32 registers for each.
+  /// The branch is never taken, and makes the assembler allot them.
+  static MATMILL_DEVICE void idle(const Params& params) {
+    wait_for_previous_kernel();
+    if (kThreads == 1024 && params.stages == 0) {
+      auto* const words = reinterpret_cast<volatile uint32_t*>(shared_memory());
+      constexpr int kHeld = 33;
+      uint32_t held[kHeld];
+      MATMILL_UNROLL
+      for (int i = 0; i < kHeld; ++i) held[i] = words[i];
+      MATMILL_UNROLL
+      for (int i = 0; i < kHeld; ++i) words[i] = held[i];
+    }
+  }
+
   MATMILL_DEVICE explicit Stream(const Params& params) : p_(params), shared_(shared_address(shared_memory())) {
     const auto split = static_cast<unsigned>(p_.split);
     const unsigned total = ceil_div(p_.weights.blocks, kShape.depth);
-    rank_ = blockIdx.x % split;
-    tile_ = blockIdx.x / split;
+    tile_ = p_.by_split.quotient(blockIdx.x);
+    rank_ = blockIdx.x - tile_ * split;
     first_token_ = blockIdx.y * p_.tile_tokens;
     tokens_ = lesser(p_.tile_tokens, p_.m - first_token_);
     x_batch_ = p_.x_batches > 1 ? blockIdx.z : 0;
     w_batch_ = p_.w_batches > 1 ? blockIdx.z : 0;
-    first_stage_ = total * rank_ / split;
-    stage_count_ = total * (rank_ + 1) / split - first_stage_;
+    first_stage_ = p_.by_split.quotient(total * rank_);
+    stage_count_ = p_.by_split.quotient(total * (rank_ + 1)) - first_stage_;
   }
 
   [[nodiscard]] MATMILL_DEVICE Ring ring(int first_slot = 0) const { return {shared_, p_.stages, first_slot}; }
@@ -104,30 +119,42 @@ class Stream {
             kShape.tokens * kPanelBytes};
   }
 
+  [[nodiscard]] MATMILL_DEVICE SlabRow<kOperands> slab_row(int row_group) const {
+    return {p_.weights, w_batch_, row_block(row_group), p_.eviction};
+  }
+
+  /// For one thread. While the previous kernel ends, the first weights are pulled into L2. That reads no value, and L2
+  /// is where that kernel's writes arrive too, so it is right even if the weights are being written.
+  MATMILL_DEVICE void prefetch() const {
+    if (!kShape.quantizes) prefetch_map(p_.tokens);
+    if (p_.constant_weights || p_.prefetch_stages == 0) return prefetch_weight_map<kOperands>(p_.weights);
+    const SlabRow<kOperands> rows[2] = {slab_row(0), slab_row(1)};
+    MATMILL_ROLLED
+    for (int stage = 0; stage < lesser(p_.prefetch_stages, stage_count_); ++stage) {
+      MATMILL_UNROLL
+      for (int i = 0; i < kShape.depth * kShape.row_groups; ++i)
+        rows[i / kShape.depth].prefetch_to_l2(first_block(stage) + i % kShape.depth);
+    }
+  }
+
   MATMILL_DEVICE void set_up() const {
     // A stage is full after one arrival for the operands, one per lane that copies scales, and one per quantizing warp.
     constexpr int kArrivals = 1 + (kOperands.scales_slabs() ? kWarpSize : 0) + kShape.quantizing_warps();
     if (thread_index() == 0) ring().init(kArrivals, kRowWarps);
     if (thread_index() == 2 * kWarpSize && p_.split > 1) split_sum().init();
-    if (thread_index() == kConsumerWarps * kWarpSize) {
-      prefetch_weight_map<kOperands>(p_.weights);
-      if (!kShape.quantizes) prefetch_map(p_.tokens);
-    }
+    if (uniform(warp_index()) == kConsumerWarps && elect_one()) prefetch();
     if constexpr (kQuantizesRows) RowAmaxes<kShape>(p_, shared_).clear();
     publish_barriers();
     sync_block();
   }
 
   /// One thread asks for each stage's tokens and weights together, since the copy engine works in order.
-  ///
-  /// While the previous kernel ends, the first weights are pulled into L2. That reads no value, and L2 is where that
-  /// kernel's writes arrive too, so it is right even if the weights are being written. Constant weights go further.
+  /// Constant weights need not wait for the previous kernel.
   MATMILL_DEVICE void fetch_operands() const {
     constexpr int kSlabs = kShape.depth * kShape.row_groups;
     constexpr int kPanels = kShape.quantizes ? 0 : kOperands.panels();
     const int bytes = kShape.weight_stage_bytes() + kShape.depth * kPanels * kPanelBytes * p_.tile_tokens;
-    const SlabRow<kOperands> rows[2] = {{p_.weights, w_batch_, row_block(0), p_.eviction},
-                                        {p_.weights, w_batch_, row_block(1), p_.eviction}};
+    const SlabRow<kOperands> rows[2] = {slab_row(0), slab_row(1)};
     const auto fetch_weights = [&](int slot, int block, Barrier full) {
       full.arrive_expecting(bytes);
       MATMILL_UNROLL
@@ -148,12 +175,6 @@ class Stream {
     if (p_.constant_weights) {
       MATMILL_ROLLED
       for (int slot = 0; slot < head; ++slot) fetch_weights(slot, first_block(slot), ring().full(slot));
-    } else {
-      MATMILL_ROLLED
-      for (int stage = 0; stage < lesser(p_.prefetch_stages, stage_count_); ++stage) {
-        MATMILL_UNROLL
-        for (int i = 0; i < kSlabs; ++i) rows[i / kShape.depth].prefetch_to_l2(first_block(stage) + i % kShape.depth);
-      }
     }
     wait_for_previous_kernel();
     MATMILL_ROLLED

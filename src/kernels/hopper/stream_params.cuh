@@ -106,6 +106,18 @@ struct PlainTokens {
   InputScaling scaling;
 };
 
+/// Divides a number below 2^28 by one of at most 8, in two instructions. A true division would delay the prefetch.
+class SplitDivisor {
+ public:
+  MATMILL_HD explicit SplitDivisor(int split) : inverse_(ceil_div(1U << 31, split)) {}
+  [[nodiscard]] MATMILL_HD int quotient(uint32_t dividend) const {
+    return static_cast<int>(uint64_t{2 * dividend} * inverse_ >> 32);
+  }
+
+ private:
+  uint32_t inverse_;
+};
+
 /// The grid is [split * tiles along n, tiles along m, batches], in clusters of `split` that share a tile's k.
 struct StreamParams {
   WeightSource weights;
@@ -119,8 +131,9 @@ struct StreamParams {
   int32_t x_batches;
   int32_t w_batches;
   int32_t split;
+  SplitDivisor by_split;
   int32_t stages;           ///< slots in the ring; a multiple of k_groups
-  int32_t prefetch_stages;  ///< how many stages of weights are pulled into L2 before the dependency wait
+  int32_t prefetch_stages;  ///< how many stages of weights are pulled into L2 as the block starts
   bool constant_weights;
   bool releases_next;
   Eviction eviction;  ///< of the weights
