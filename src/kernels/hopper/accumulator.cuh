@@ -57,10 +57,17 @@ struct Accumulator {
 
   /// add() for a weight-only slab. Opening it beforehand hides the wait for the slab before.
   MATMILL_DEVICE void add(const Opened& opened, const Slab& slab, int part = 0) {
+    add(opened, slab, part, [] {});
+  }
+
+  /// The same, which calls `after_earlier` as soon as all earlier slabs are done with.
+  template <class Call>
+  MATMILL_DEVICE void add(const Opened& opened, const Slab& slab, int part, Call after_earlier) {
     if constexpr (kScalesSums) scale_block(parts[(part + kParts - 1) % kParts]);
     Sums& target = kScalesSums ? block_ : parts[part];
     const uint64_t tokens = held_panel_descriptor(slab.tokens);
     multiply(target, opened.weights, tokens, !kScalesSums);
+    after_earlier();
     MATMILL_UNROLL
     for (int first = kSteps; first < kStepsPerSlab; first += kSteps) {
       const int bytes = first / kStepsPerPanel * slab.panel_bytes + first % kStepsPerPanel * kStepBytes;

@@ -47,6 +47,9 @@ class Stream {
   static constexpr bool kFetchesTokenScales = !kShape.quantizes && kOperands.scales_token_blocks();
   static constexpr int kRowWarps = 4 * kShape.row_groups;
   static constexpr int kDecodedSteps = kShape.registers_per_thread() >= kShape.tokens / 2 + 64 ? 4 : 2;
+  /// Overlapping holds each slot longer, which warpgroups that share a ring cannot spare. Shorter tiles gain nothing.
+  static constexpr bool kOverlapsSlabs =
+      kOperands.weight_only() && kShape.k_groups == 1 && kShape.tokens >= 64 && kDecodedSteps == 4;
 
   const Params& p_;
   SharedAddress shared_;
@@ -268,6 +271,26 @@ class Stream {
     }
   }
 
+  /// Decodes each slab's first steps while the tensor cores still multiply the slab before. The last slot is never
+  /// released, since no producer waits for it.
+  template <class Sum>
+  MATMILL_DEVICE void add_overlapped(Sum& accumulator, int row_group) const {
+    Ring stages = ring();
+    Ring previous = stages;
+    MATMILL_ROLLED
+    for (int stage = 0; stage < stage_count_; ++stage, previous = stages, stages.advance()) {
+      stages.wait_until_full();
+      MATMILL_UNROLL
+      for (int level = 0; level < kShape.depth; ++level) {
+        const Slab own = slab(stages.slot(), level, row_group);
+        accumulator.add(typename Sum::Opened(own), own, 0, [&] {
+          if (level == 0 && stage > 0) previous.release();
+        });
+      }
+    }
+    accumulator.settle();
+  }
+
   [[nodiscard]] MATMILL_DEVICE bool adds_bias(int k_group) const {
     return p_.epilogue.bias.data && rank_ == 0 && k_group == 0;
   }
@@ -293,11 +316,15 @@ class Stream {
       keep(accumulator);
     } else {
       Accumulator<kOperands, kHeight, 1, Budget{kDecodedSteps}> accumulator;
-      for_each_stage(k_group, [&](int slot) {
-        MATMILL_UNROLL
-        for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
-        accumulator.settle();
-      });
+      if constexpr (kOverlapsSlabs) {
+        add_overlapped(accumulator, row_group);
+      } else {
+        for_each_stage(k_group, [&](int slot) {
+          MATMILL_UNROLL
+          for (int level = 0; level < kShape.depth; ++level) accumulator.add(slab(slot, level, row_group));
+          accumulator.settle();
+        });
+      }
       keep(accumulator);
     }
   }
